@@ -1,0 +1,19 @@
+"""What every container is opened into."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from quant_methods.checkpoint.tensors import StoredTensor
+
+# The `quantization_config` of a model that came from GGUF; see docs/formats.md.
+QX_FORMAT = {"quant_method": "qx", "format_version": 1}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: dict[str, Any]  # as in config.json
+    quantization: dict[str, Any]  # as the writer spelled it, from config.json and any side file; empty if dense
+    tensors: dict[str, StoredTensor]  # under transformers' names
+    generation_config: dict[str, Any] | None = None
