@@ -1,0 +1,3 @@
+from qx.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,83 @@
+"""What the commands print. A checkpoint's strings come from strangers, so they stay plain text."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+
+# C0 and C1 controls but tab and newline, the overrides that reorder text, and surrogates, which cannot be encoded.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LONGEST_ERROR = 2000
+_EXTRAS = {"transformers": "transformers", "accelerate": "transformers", "jinja2": "transformers", "peft": "peft"}
+
+
+def plain(text: object) -> str:
+    """Text with the characters that would steer a terminal spelled out."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def one_line(text: object) -> str:
+    return " ".join(plain(text).split())
+
+
+def console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def size(nbytes: float) -> str:
+    unit, scale = next((unit for unit in (("GB", 1e9), ("MB", 1e6)) if nbytes >= unit[1]), ("kB", 1e3))
+    return f"{nbytes / scale:,.{2 if unit == 'GB' else 1}f} {unit}"
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields `report(done, total)`, which draws a bar on a terminal and prints each tenth elsewhere."""
+    from rich.progress import Progress
+
+    errors = console(stderr=True)
+    tenths = -1
+    with Progress(console=errors, disable=not errors.is_terminal) as bar:
+        task = bar.add_task(label, total=None)
+
+        def report(done: int, total: int) -> None:
+            nonlocal tenths
+            bar.update(task, completed=done, total=total)
+            if not errors.is_terminal and (now := 10 * done // max(total, 1)) > tenths:
+                tenths = now
+                errors.print(f"{label}: {10 * now}%")
+
+        yield report
+
+
+def exit_status(command: Callable[[], int | None]) -> int:
+    """Run a command, and report its failure in one line. QX_DEBUG=1 gives the traceback."""
+    try:
+        status = command() or 0
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("\nqx: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `qx ... | head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if os.environ.get("QX_DEBUG") == "1":
+            raise
+        print(f"qx: error: {one_line(_explain(error))[:_LONGEST_ERROR]}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+        return f'this needs {error.name}: pip install "qx-quant[{_EXTRAS[error.name]}]"'
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if isinstance(error, ValueError | OSError):
+        return str(error)
+    return f"{type(error).__name__}: {error} (QX_DEBUG=1 shows the traceback)"

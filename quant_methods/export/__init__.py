@@ -1,0 +1,1 @@
+"""Writing checkpoints, and reading any checkpoint as dense tensors."""
