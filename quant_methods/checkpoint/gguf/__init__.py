@@ -1,0 +1,6 @@
+"""GGUF files, opened under transformers' names. Nothing here imports torch until a tensor is read."""
+
+from quant_methods.checkpoint.gguf.header import Header, TensorInfo, read_header
+from quant_methods.checkpoint.gguf.model import open_gguf
+
+__all__ = ["Header", "TensorInfo", "open_gguf", "read_header"]
