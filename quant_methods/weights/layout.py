@@ -47,7 +47,10 @@ class Part:
         rows, columns = self.matrix.rows, self.matrix.columns
         object.__setattr__(self, "in_features", self.in_features or columns - self.in_start)
         object.__setattr__(self, "out_features", self.out_features or rows - self.out_start)
-        for start, count, width in (self.in_start, self.in_features, columns), (self.out_start, self.out_features, rows):
+        for start, count, width in (
+            (self.in_start, self.in_features, columns),
+            (self.out_start, self.out_features, rows),
+        ):
             require(0 <= start < start + count <= width, f"{count} features from {start} do not lie within {width}")
         for block, width in (self.input_hadamard, columns), (self.output_hadamard, rows):
             require(not block or (block.bit_count() == 1 and width % block == 0), f"no Hadamard {block} fits {width}")
@@ -82,6 +85,15 @@ class Part:
     @cached_property
     def nbytes(self) -> int:
         return max(offset + field.nbytes for field, offset in self.sections.values())
+
+    @property
+    def transforms_input(self) -> bool:
+        """Whether inputs are changed, and not just moved."""
+        return bool(self.input_scale_dtype or self.rotation_rounds or self.input_hadamard or self.mix_order)
+
+    @property
+    def transforms_output(self) -> bool:
+        return bool(self.output_hadamard or self.output_scale_dtype)
 
     @property
     def family(self) -> str:

@@ -70,7 +70,7 @@ class Field(NamedTuple):
         if self.packing == "planes":
             return STRIP * 4 * self.bits * ceil_div(count, CHUNK)
         if self.packing == "base3":
-            return STRIP * 4 * ceil_div(count, 20)
+            return STRIP * 4 * ceil_div(round_up(count, CHUNK), 20)
         return self.strip * ceil_div(count * (self.bits or 8 * ITEM_SIZES[self.dtype]), 8)
 
     @property

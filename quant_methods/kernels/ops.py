@@ -1,0 +1,241 @@
+"""The operations on packed weights.
+
+Each is declared once to torch, with its layout as a string, and chooses its kernel inside, so that a compiled graph
+does not freeze the choice. An eager call that needs no gradient goes straight to the kernel.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from quant_methods.kernels import reference
+from quant_methods.kernels.backends import backend
+from quant_methods.kernels.reference.experts import ACTIVATIONS
+from quant_methods.weights.layout import Layout
+from quant_methods.weights.packed import PackedWeight
+
+ALWAYS_EXACT = os.environ.get("QX_EXACT", "0").lower() not in ("", "0", "false", "no", "off")
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+DENSE_NATIVE_ROWS = 8  # beyond this, torch's own dense product is as fast
+
+
+def linear(x: Tensor, data: Tensor, layout: Layout, bias: Tensor | None = None, exact: bool = False) -> Tensor:
+    """x @ weight.T + bias. Unless `exact`, 16-bit activations may be rounded to int8."""
+    device_type = "cpu" if x.is_cpu else x.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        x = x.to(torch.get_autocast_dtype(device_type))
+    if bias is not None and bias.requires_grad and torch.is_grad_enabled():
+        return linear(x, data, layout, None, exact) + bias.to(x.dtype)
+    if _needs_dispatcher(x):
+        return torch.ops.qx.linear(x, data, layout.key, bias, exact)
+    _check(x, layout.in_features, data, layout, bias)
+    return backend(device_type).linear(x, data, layout, bias, exact or ALWAYS_EXACT)
+
+
+def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, but at the speed of memory for a few 16-bit rows on a CPU, where torch's own is far from it."""
+    wants_grad = torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad or bias is not None)
+    plain = x.is_cpu and x.dtype is weight.dtype and x.dtype in FLOATS[:2] and not torch.is_autocast_enabled("cpu")
+    if wants_grad or not plain or type(weight) not in (Tensor, torch.nn.Parameter):
+        return torch.nn.functional.linear(x, weight, bias)
+    return torch.ops.qx.dense_linear(x, weight, bias) if _needs_dispatcher(x) else _dense_linear(x, weight, bias)
+
+
+def linear_transposed(grad: Tensor, data: Tensor, layout: Layout, exact: bool = False) -> Tensor:
+    """grad @ weight."""
+    return torch.ops.qx.linear_transposed(grad, data, layout.key, exact)
+
+
+def lookup(ids: Tensor, data: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
+    """weight[ids]."""
+    if _needs_dispatcher(ids):
+        return torch.ops.qx.lookup(ids, data, layout.key, dtype)
+    return _lookup(ids, data, layout.key, dtype)
+
+
+def dequantize(data: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
+    """The dense weight, [out_features, in_features], with its transforms folded in."""
+    return torch.ops.qx.dequantize(data, layout.key, dtype)
+
+
+def experts(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up: Sequence[PackedWeight],
+    down: Sequence[PackedWeight],
+    activation: str,
+    exact: bool = False,
+) -> Tensor:
+    """The weighted sum of down(activation(gate(x)) * up(x)) over each token's experts.
+
+    x is [tokens, hidden], and ids and weights are [tokens, top_k]; an id out of range is skipped. `gate_up` has either
+    one weight an expert, gate rows first, or two: gate, up, gate, up...
+    """
+    if torch.is_grad_enabled() and (x.requires_grad or expert_weights.requires_grad):
+        return reference.experts(x, expert_ids, expert_weights, gate_up, down, activation, exact, linear)
+    if _needs_dispatcher(x):
+        weights = [*gate_up, *down]
+        data, keys = [weight.data for weight in weights], "\n".join([weight.layout.key for weight in weights])
+        return torch.ops.qx.experts(x, expert_ids, expert_weights, data, keys, len(down), activation, exact)
+    return _run_experts(x, expert_ids, expert_weights, gate_up, down, activation, exact)
+
+
+def backend_name(device: torch.device | str) -> str:
+    return backend(torch.device(device).type).name()
+
+
+def _needs_dispatcher(x: Tensor) -> bool:
+    return is_compiling() or type(x) is not Tensor or x.is_meta or (x.requires_grad and torch.is_grad_enabled())
+
+
+def _check(x: Tensor, width: int, data: Tensor, layout: Layout, bias: Tensor | None = None) -> None:
+    if x.dtype not in FLOATS or not x.ndim or x.shape[-1] != width:
+        raise ValueError(f"expected rows of {width} float32, bfloat16 or float16, got {x.dtype} {list(x.shape)}")
+    _check_weight(data, layout, x.device)
+    if bias is not None and (bias.shape != (layout.out_features,) or bias.device != x.device):
+        raise ValueError(f"a bias {list(bias.shape)} on {bias.device} does not fit {layout.out_features} on {x.device}")
+
+
+def _check_weight(data: Tensor, layout: Layout, device: torch.device) -> None:
+    if data.dtype is not torch.uint8 or data.shape != (layout.nbytes,) or not data.is_contiguous():
+        raise ValueError(f"expected {layout.nbytes} contiguous packed bytes, got {data.dtype} {list(data.shape)}")
+    if data.device != device:
+        raise ValueError(f"the packed weight is on {data.device}, and its input on {device}")
+
+
+def _linear(x: Tensor, data: Tensor, key: str, bias: Tensor | None, exact: bool) -> Tensor:
+    layout = Layout.from_key(key)
+    _check(x, layout.in_features, data, layout, bias)
+    return backend(x.device.type).linear(x, data, layout, bias, exact or ALWAYS_EXACT)
+
+
+def _dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    few = 0 < x.numel() <= DENSE_NATIVE_ROWS * weight.shape[1]
+    if not few or not weight.is_contiguous() or backend("cpu") is reference:
+        return torch.nn.functional.linear(x, weight, bias)
+    packed = PackedWeight.from_dense(weight)
+    return _linear(x, packed.data, packed.layout.key, bias, True)
+
+
+def _linear_transposed(grad: Tensor, data: Tensor, key: str, exact: bool) -> Tensor:
+    layout = Layout.from_key(key)
+    _check(grad, layout.out_features, data, layout)
+    return backend(grad.device.type).linear_transposed(grad, data, layout, exact or ALWAYS_EXACT)
+
+
+def _lookup(ids: Tensor, data: Tensor, key: str, dtype: torch.dtype) -> Tensor:
+    layout = Layout.from_key(key)
+    if ids.dtype not in (torch.int64, torch.int32):
+        raise ValueError(f"ids must be int64 or int32, not {ids.dtype}")
+    _check_weight(data, layout, ids.device)
+    return backend(ids.device.type).lookup(ids, data, layout, dtype)
+
+
+def _dequantize(data: Tensor, key: str, dtype: torch.dtype) -> Tensor:
+    layout = Layout.from_key(key)
+    _check_weight(data, layout, data.device)
+    return backend(data.device.type).dequantize(data, layout, dtype)
+
+
+@cache
+def _layouts(keys: str) -> list[Layout]:
+    return [Layout.from_key(key) for key in keys.split("\n")]
+
+
+def _experts(
+    x: Tensor, ids: Tensor, shares: Tensor, data: list[Tensor], keys: str, count: int, activation: str, exact: bool
+) -> Tensor:
+    weights = list(map(PackedWeight, _layouts(keys), data))
+    return _run_experts(x, ids, shares, weights[:-count], weights[-count:], activation, exact)
+
+
+def _run_experts(
+    x: Tensor,
+    ids: Tensor,
+    shares: Tensor,
+    gate_up: Sequence[PackedWeight],
+    down: Sequence[PackedWeight],
+    activation: str,
+    exact: bool,
+) -> Tensor:
+    if activation not in ACTIVATIONS or not down or len(gate_up) not in (len(down), 2 * len(down)):
+        raise ValueError(f"cannot run {len(gate_up)} gate and up and {len(down)} down weights with {activation!r}")
+    if x.ndim != 2 or ids.ndim != 2 or len(ids) != len(x) or shares.shape != ids.shape:
+        raise ValueError(f"tokens {list(x.shape)}, ids {list(ids.shape)} and weights {list(shares.shape)} disagree")
+    _check(x, gate_up[0].layout.in_features, gate_up[0].data, gate_up[0].layout)
+    return backend(x.device.type).experts(x, ids, shares, gate_up, down, activation, exact or ALWAYS_EXACT)
+
+
+def _declare(schema: str, kernel: Any, fake: Any) -> None:
+    name, _, signature = schema.partition("(")
+    torch.library.define(f"qx::{name}", f"({signature}")
+    torch.library.impl(f"qx::{name}", "CompositeExplicitAutograd", kernel)
+    torch.library.register_fake(f"qx::{name}", fake)
+
+
+def _rows_like(x: Tensor, width: int, dtype: torch.dtype | None = None) -> Tensor:
+    return x.new_empty(*x.shape[:-1], width, dtype=dtype)
+
+
+def _shape(key: str) -> tuple[int, int]:
+    layout = Layout.from_key(key)
+    return layout.out_features, layout.in_features
+
+
+_declare(
+    "linear(Tensor x, Tensor data, str layout, Tensor? bias, bool exact) -> Tensor",
+    _linear,
+    lambda x, data, key, bias, exact: _rows_like(x, _shape(key)[0]),
+)
+_declare(
+    "dense_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+    _dense_linear,
+    lambda x, weight, bias: _rows_like(x, weight.shape[0]),
+)
+_declare(
+    "linear_transposed(Tensor grad, Tensor data, str layout, bool exact) -> Tensor",
+    _linear_transposed,
+    lambda grad, data, key, exact: _rows_like(grad, _shape(key)[1]),
+)
+_declare(
+    "lookup(Tensor ids, Tensor data, str layout, ScalarType dtype) -> Tensor",
+    _lookup,
+    lambda ids, data, key, dtype: ids.new_empty(*ids.shape, _shape(key)[1], dtype=dtype),
+)
+_declare(
+    "dequantize(Tensor data, str layout, ScalarType dtype) -> Tensor",
+    _dequantize,
+    lambda data, key, dtype: data.new_empty(_shape(key), dtype=dtype),
+)
+_declare(
+    "experts(Tensor x, Tensor ids, Tensor shares, Tensor[] data, str layouts, int count, str activation, bool exact)"
+    " -> Tensor",
+    _experts,
+    lambda x, ids, shares, data, keys, *_: _rows_like(x, _layouts(keys)[-1].out_features),
+)
+
+
+def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    # Not save_for_backward: offloading hooks would copy a weight that is resident anyway.
+    ctx.data, ctx.key, ctx.exact = inputs[1], inputs[2], inputs[-1]
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    bias_grad = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[3] else None
+    return torch.ops.qx.linear_transposed(grad, ctx.data, ctx.key, ctx.exact), None, None, bias_grad, None
+
+
+def _transposed_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return torch.ops.qx.linear(grad, ctx.data, ctx.key, None, ctx.exact), None, None, None
+
+
+torch.library.register_autograd("qx::linear", _linear_backward, setup_context=_keep_weight)
+torch.library.register_autograd("qx::linear_transposed", _transposed_backward, setup_context=_keep_weight)
