@@ -1,6 +1,7 @@
 """GGUF files, opened under transformers' names. Nothing here imports torch until a tensor is read."""
 
+from quant_methods.checkpoint.gguf.adapter import read_gguf_adapter
 from quant_methods.checkpoint.gguf.header import Header, TensorInfo, read_header
-from quant_methods.checkpoint.gguf.model import open_gguf
+from quant_methods.checkpoint.gguf.model import open_gguf, open_header
 
-__all__ = ["Header", "TensorInfo", "open_gguf", "read_header"]
+__all__ = ["Header", "TensorInfo", "open_gguf", "open_header", "read_gguf_adapter", "read_header"]

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from quant_methods.checkpoint.documents import refuse_lfs_pointer
 from quant_methods.checkpoint.gguf.metadata import LENGTH, Metadata, StringArray
 from quant_methods.checkpoint.gguf.types import BLOCK_TYPES, DENSE_TYPES
 from quant_methods.checkpoint.tensors import ITEM_SIZES, FileTensor
@@ -104,8 +105,7 @@ def read_one_header(path: str | Path) -> Header:
 
 
 def _check_magic(path: Path, start: bytes) -> None:
-    if start.startswith(b"version https://git-lfs"):
-        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    refuse_lfs_pointer(path, start)
     if not start.startswith(b"GGUF"):
         cause = f"it starts with {start[:4]!r}" if start else "it is empty"
         raise CheckpointError(f"{path} is not a GGUF file: {cause}")

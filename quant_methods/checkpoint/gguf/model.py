@@ -21,13 +21,18 @@ from quant_methods.errors import CheckpointError
 
 def open_gguf(location: Location, file_name: str) -> Checkpoint:
     """A packed matrix appears as the uint8 tensor `<module>.<type name>`, [out, bytes a row], of raw ggml blocks."""
-    header = read_header(
-        location.require(file_name), lambda name: location.find(str(PurePosixPath(file_name).with_name(name)))
-    )
+    header = open_header(location, file_name)
     config = model_config(header)
     tensors = _model_tensors(header, config)
     config |= special_token_ids(header.metadata, config["vocab_size"])
     return Checkpoint(config, dict(QX_FORMAT), tensors, generation_config(header.metadata, config["vocab_size"]))
+
+
+def open_header(location: Location, file_name: str) -> Header:
+    """The header of a file in a folder or on the Hub, with those of its other splits."""
+    return read_header(
+        location.require(file_name), lambda name: location.find(str(PurePosixPath(file_name).with_name(name)))
+    )
 
 
 def _model_tensors(header: Header, config: dict[str, Any]) -> dict[str, StoredTensor]:
