@@ -1,0 +1,40 @@
+"""The tokenizer of any checkpoint."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from quant_methods.checkpoint import find_checkpoint
+from quant_methods.checkpoint.gguf import open_header
+from quant_methods.checkpoint.location import HUB_OPTIONS, Location
+from quant_methods.errors import CheckpointError
+from qx.transformers.gguf_tokenizer import gguf_tokenizer
+
+
+def load_tokenizer(path: str | Path, *, gguf_file: str | Path | None = None, **options: Any) -> PreTrainedTokenizerBase:
+    """The tokenizer, with its chat template, of a folder, a Hub repository or a GGUF file.
+
+    `options` are those of `from_pretrained`: where to look, such as `revision` and `subfolder`, and the tokenizer's
+    own, such as `padding_side`.
+    """
+    location, name = find_checkpoint(path, gguf_file, **options)
+    settings = {key: value for key, value in options.items() if key not in (*HUB_OPTIONS, "subfolder")}
+    if name is not None:
+        return gguf_tokenizer(open_header(location, name).metadata, **settings)
+    return _saved_tokenizer(location, {"trust_remote_code": False, **settings})
+
+
+def _saved_tokenizer(location: Location, settings: dict[str, Any]) -> PreTrainedTokenizerBase:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            location.root, subfolder=location.subfolder, **location.hub_options, **settings
+        )
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise CheckpointError(f"{location} has no tokenizer that can be loaded: {error}") from error
+    # With no files to read, transformers makes a tokenizer of the model's class that knows only its special tokens.
+    if tokenizer.get_vocab().keys() <= {*tokenizer.get_added_vocab(), "▁"}:
+        raise CheckpointError(f"{location} has no tokenizer files, such as tokenizer.json")
+    return tokenizer
