@@ -1,0 +1,159 @@
+"""The quantization methods' engine-neutral halves: building a layer from its pieces, and running it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from quant_methods.errors import CheckpointError
+from quant_methods.kernels import ops
+from quant_methods.kernels.reference.experts import ACTIVATIONS
+from quant_methods.weights.packed import PackedWeight
+from qx.serving.tracing import Piece, Target
+
+
+def add_placeholder(layer: nn.Module, name: str, shape: Sequence[int], dtype: torch.dtype, **attributes: Any) -> None:
+    """Register a parameter that has a dense weight's shape and takes no memory."""
+    parameter = nn.Parameter(torch.empty((), dtype=dtype).expand(*shape), requires_grad=False)
+    vars(parameter).update(attributes)
+    layer.register_parameter(name, parameter)
+
+
+class PackedLinearMethod:
+    """Linear layers, embeddings and heads.
+
+    A packed layer holds its bytes in `qweight`, a name that vLLM's LoRA knows, and has no `weight` to be misread.
+    A dense layer keeps `weight`.
+    """
+
+    traced_parameters = ("weight",)
+
+    def create_weights(
+        self,
+        layer: nn.Module,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        shape = (sum(output_partition_sizes), input_size_per_partition)
+        add_placeholder(layer, "weight", shape, params_dtype, input_dim=1, output_dim=0, **attributes)
+
+    def build(self, layer: Any, device: torch.device, built: dict[Target, Any]) -> None:
+        """Replace the layer's traced weight by a real one. Tied layers find each other's in `built`."""
+        target, dtype = layer.weight.owner, layer.weight.dtype
+        if target not in built:
+            pieces = list(target.pieces.values())
+            target.pieces.clear()
+            if all(piece.source is None for piece in pieces):
+                data, layout = _fill(pieces, target.size, dtype), None
+            else:
+                weight = _join(pieces, range(target.size[0]), target, dtype)
+                data, layout = weight.data, weight.layout
+            built[target] = nn.Parameter(data.to(device), requires_grad=False), layout
+        del layer.weight
+        parameter, layer.qx_layout = built[target]
+        layer.qx_dtype = dtype
+        layer.register_parameter("weight" if layer.qx_layout is None else "qweight", parameter)
+
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        layout = layer.qx_layout
+        if layout is None:
+            return ops.dense_linear(x.to(layer.weight.dtype), layer.weight, bias)
+        if x.shape[-1] > layout.in_features:  # the engine padded the layer, and the further inputs meet zeros
+            x = x[..., : layout.in_features]
+        return ops.linear(x, layer.qweight, layout, bias)
+
+    def embedding(self, layer: Any, ids: torch.Tensor) -> torch.Tensor:
+        if layer.qx_layout is None:
+            return nn.functional.embedding(ids, layer.weight)
+        return ops.lookup(ids, layer.qweight, layer.qx_layout, layer.qx_dtype)
+
+
+class PackedExpertsMethod:
+    """A layer's routed experts, as one op."""
+
+    traced_parameters = ("w13_weight", "w2_weight")
+
+    def configure(self, name: str, activation: str, unsupported: dict[str, object]) -> None:
+        unsupported = {f"the activation {activation}": activation not in ACTIVATIONS, **unsupported}
+        if features := [feature for feature, present in unsupported.items() if present]:
+            raise CheckpointError(f"{name}: qx does not serve experts with {' or '.join(features)}")
+        self.activation = activation
+
+    def create_weights(
+        self,
+        layer: nn.Module,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        width = intermediate_size_per_partition
+        add_placeholder(layer, "w13_weight", (num_experts, 2 * width, hidden_size), params_dtype, **attributes)
+        add_placeholder(layer, "w2_weight", (num_experts, hidden_size, width), params_dtype, **attributes)
+
+    def build(self, layer: Any, device: torch.device, built: dict[Target, Any]) -> None:
+        experts, hidden, width = layer.w2_weight.shape
+        dtype, gate_up, down = layer.w2_weight.dtype, layer.w13_weight.owner, layer.w2_weight.owner
+        gate_up_pieces, down_pieces = _by_expert(gate_up, experts), _by_expert(down, experts)
+        layer.qx_gate_up, layer.qx_down = [], []
+        for expert in range(experts):
+            projection = _join(down_pieces[expert], range(expert * hidden, (expert + 1) * hidden), down, dtype)
+            used = projection.layout.in_features  # less than `width` where the engine padded it
+            starts = (2 * expert * width, (2 * expert + 1) * width)
+            halves = [_join(gate_up_pieces[expert], range(at, at + used), gate_up, dtype) for at in starts]
+            for weights, weight in (layer.qx_gate_up, PackedWeight.concatenate(halves)), (layer.qx_down, projection):
+                weights.append(PackedWeight(weight.layout, weight.data.to(device)))
+        gate_up.pieces.clear()
+        down.pieces.clear()
+        del layer.w13_weight, layer.w2_weight
+
+    def run(self, layer: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return ops.experts(x, ids, weights, layer.qx_gate_up, layer.qx_down, self.activation)
+
+
+def _by_expert(target: Target, experts: int) -> list[list[Piece]]:
+    groups: list[list[Piece]] = [[] for _ in range(experts)]
+    for piece in target.pieces.values():
+        groups[piece.region.rows.start // (target.size[0] // experts)].append(piece)
+    return groups
+
+
+def _fill(pieces: list[Piece], size: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
+    matrix = torch.zeros(size, dtype=dtype, device="cpu")
+    for (rows, columns), value, _ in pieces:
+        assert isinstance(value, torch.Tensor)
+        matrix[rows.start : rows.stop, columns.start : columns.stop] = value
+    return matrix
+
+
+def _join(pieces: list[Piece], rows: range, target: Target, dtype: torch.dtype) -> PackedWeight:
+    """Some rows of a target as one weight. Rows of padding become zeros, and columns of padding are left out."""
+    pieces = [piece for piece in pieces if piece.region.rows.start < rows.stop and rows.start < piece.region.rows.stop]
+    pieces.sort(key=lambda piece: piece.region.rows.start)
+    columns = pieces[0].region.columns if pieces else range(target.size[1])
+    parts, position = [], rows.start
+
+    def pad_to(row: int) -> None:
+        if position < row:
+            parts.append(PackedWeight.from_dense(torch.zeros(row - position, len(columns), dtype=dtype, device="cpu")))
+
+    for region, value, _ in pieces:
+        if region.columns != range(len(columns)) or (parts and region.rows.start < position):
+            raise CheckpointError(f"the engine fills {target.name} from pieces that do not stack as rows")
+        weight = value if isinstance(value, PackedWeight) else PackedWeight.from_dense(value)
+        start, stop = max(region.rows.start, rows.start), min(region.rows.stop, rows.stop)
+        if stop - start < len(region.rows):
+            weight = weight.cut_rows(start - region.rows.start, stop - region.rows.start)
+        pad_to(start)
+        parts.append(weight)
+        position = stop
+    pad_to(rows.stop)
+    return PackedWeight.concatenate(parts)

@@ -1,0 +1,170 @@
+"""Filling an engine's model from a staged checkpoint, and checking that nothing was left out."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache, partial
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from quant_methods.checkpoint.contents import Checkpoint
+from quant_methods.errors import CheckpointError
+from quant_methods.formats import find_weights
+from quant_methods.formats.stored import StoredWeight
+from quant_methods.kernels import ops
+from quant_methods.weights.packed import PackedWeight
+from qx.serving.layers import PackedExpertsMethod, PackedLinearMethod
+from qx.serving.shapes import DenseShapes
+from qx.serving.staging import read_source
+from qx.serving.tracing import Blank, Source, StandIn, Target
+
+NAMES_SHOWN = 8
+MIXTRAL_NAMES = {".mlp.": ".block_sparse_moe.", ".gate_proj.": ".w1.", ".down_proj.": ".w2.", ".up_proj.": ".w3."}
+
+
+def load_model(
+    model: Any, folder: str, dtype: torch.dtype, device: torch.device, logger: logging.Logger, *, is_whole: bool
+) -> None:
+    """Load through the model's own `load_weights`. `is_whole`: this rank has some of every layer and expert."""
+    checkpoint, shapes = read_source(folder)
+    weights = find_weights(checkpoint)
+    # A weight that is fused on disk is asked for once for each of its parts, in a row.
+    load: Callable[[str], PackedWeight] = lru_cache(1)(lambda name: _load(weights[name], sources[name].size))
+    sources = {
+        name: Source(name, (*shapes["sizes"].get(name, stored.shape),), partial(load, name))
+        for name, stored in weights.items()
+    }
+    layers = [module for module in model.modules() if _method(module)]
+    targets = _trace(model, layers)
+    plain = {name: p for name, p in model.named_parameters() if not isinstance(p, Blank) and p.is_floating_point()}
+    for parameter in plain.values():
+        parameter.data.fill_(torch.nan)
+
+    tensors = _tensors(checkpoint, weights, sources, shapes, dtype)
+    model.load_weights(_under_engine_names(tensors, checkpoint.config.get("model_type")))
+
+    unfilled = [name for name, parameter in plain.items() if parameter.isnan().any()]
+    unfilled += [f"{target.name} from row {row}" for target in targets if (row := _first_unfilled(target)) is not None]
+    if unfilled:
+        absent = f". It has no {_some(shapes['absent'])}" if shapes["absent"] else ""
+        raise CheckpointError(f"the checkpoint holds no values for the engine's {_some(unfilled)}{absent}")
+    if is_whole and (unused := [n for n, s in sources.items() if not s.used and not _is_draft(n, checkpoint.config)]):
+        raise CheckpointError(f"the engine's model has no place for {_some(unused)}")
+    built: dict[Target, Any] = {}
+    for layer in layers:
+        _check_biases(layer, checkpoint)
+    for layer in layers:
+        _method(layer).build(layer, device, built)
+    model.load_weights = _refuse_update
+
+    if expanded := [name for name, source in sources.items() if source.expanded]:
+        logger.warning("qx: the engine needs these weights dense, so they are not packed: %s", _some(expanded))
+    formats = Counter(stored.format for stored in weights.values())
+    summary = ", ".join(f"{count} {name}" for name, count in formats.most_common()) or "no packed weights"
+    logger.info("qx: %s; %d bytes on this rank; %s kernels", summary, _held_bytes(layers), ops.backend_name(device))
+
+
+def _method(module: nn.Module) -> Any:
+    method = getattr(module, "quant_method", None)
+    return method if isinstance(method, PackedLinearMethod | PackedExpertsMethod) else None
+
+
+def _load(stored: StoredWeight, size: tuple[int, int]) -> PackedWeight:
+    weight = stored.load()
+    return weight if size == stored.shape else PackedWeight(weight.layout.cropped(*size), weight.data)
+
+
+def _trace(model: nn.Module, layers: list[nn.Module]) -> list[Target]:
+    """Put blanks in the layers. Tied layers share one."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    blanks: dict[torch.Tensor, Blank] = {}
+    for layer in layers:
+        for attribute in _method(layer).traced_parameters:
+            parameter = getattr(layer, attribute)
+            if parameter not in blanks:
+                blanks[parameter] = Blank.replacing(parameter, names[parameter])
+            setattr(layer, attribute, blanks[parameter])
+    return [blank.owner for blank in blanks.values()]
+
+
+def _tensors(
+    checkpoint: Checkpoint,
+    weights: Mapping[str, StoredWeight],
+    sources: Mapping[str, Source],
+    shapes: DenseShapes,
+    dtype: torch.dtype,
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The dense checkpoint that the engine expects, in order of name, as its loaders group by prefix."""
+    packed = {key for stored in weights.values() for key in stored.tensors}
+    stand_ins = {f"{name}.weight": source for name, source in sources.items()}
+    transposed = set(shapes["transposed"])
+    for name in sorted((checkpoint.tensors.keys() - packed) | stand_ins.keys()):
+        if source := stand_ins.get(name):
+            stand_in = StandIn.of(source, dtype)
+            yield name, stand_in.t() if source.name in transposed else stand_in
+        elif name.endswith(".bias") and (source := sources.get(name.removesuffix(".bias"))):
+            yield name, checkpoint.tensors[name].read()[: source.size[0]]  # padded along with its weight
+        else:
+            yield name, checkpoint.tensors[name].read()
+
+
+def _under_engine_names(
+    tensors: Iterator[tuple[str, torch.Tensor]], model_type: str | None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The engines know experts by the names in each architecture's original checkpoints, and GGUF has others."""
+    for name, tensor in tensors:
+        parts = {name: tensor}
+        if re.search(r"\.experts\.\d+\.gate_up_proj\.weight$", name):
+            parts = {
+                name.replace("gate_up", half): rows for half, rows in zip(("gate", "up"), tensor.chunk(2), strict=True)
+            }
+        for key, value in parts.items():
+            for ours, theirs in MIXTRAL_NAMES.items() if model_type == "mixtral" else ():
+                key = key.replace(ours, theirs)
+            yield key, value
+
+
+def _first_unfilled(target: Target) -> int | None:
+    rows, columns = target.size
+    filled = torch.zeros(rows, dtype=torch.int64, device="cpu")
+    for region in (*target.pieces, *target.zeros):
+        filled[region.rows.start : region.rows.stop] += len(region.columns)
+    short = (filled < columns).nonzero()
+    return int(short[0]) if len(short) else None
+
+
+def _check_biases(layer: nn.Module, checkpoint: Checkpoint) -> None:
+    """The engines drop a bias that their layer lacks, since many writers add one of zeros."""
+    if getattr(layer, "bias", None) is not None:
+        return
+    for attribute in _method(layer).traced_parameters:
+        for piece in getattr(layer, attribute).owner.pieces.values():
+            if (bias := checkpoint.tensors.get(f"{piece.source}.bias")) and bias.read().any():
+                raise CheckpointError(f"{bias.name} is not zero, but the engine's layer has no bias")
+
+
+def _is_draft(name: str, config: Mapping[str, Any]) -> bool:
+    """Whether a module belongs to the layers for speculative decoding, which the dense model leaves out as well."""
+    layer = re.search(r"\blayers\.(\d+)\.", name)
+    beyond = layer and config.get("num_nextn_predict_layers") and int(layer[1]) >= config["num_hidden_layers"]
+    return bool(beyond) or "mtp" in name.split(".")
+
+
+def _held_bytes(layers: list[Any]) -> int:
+    held = {layer.qweight for layer in layers if hasattr(layer, "qweight")}
+    held |= {w.data for layer in layers if hasattr(layer, "qx_down") for w in (*layer.qx_gate_up, *layer.qx_down)}
+    return sum(data.untyped_storage().nbytes() for data in held)
+
+
+def _refuse_update(*_: Any, **__: Any) -> NoReturn:
+    raise NotImplementedError("--quantization qx does not support updating the weights of a running server")
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(names[:NAMES_SHOWN]) + more

@@ -1,0 +1,63 @@
+"""The shape that each packed weight has in the dense architecture.
+
+An engine takes its slice of a weight without checking the whole, so one that is too large would load silently. And
+EXL3 pads its matrices, so that only the architecture knows their true size.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, TypedDict
+
+import torch
+
+from quant_methods.errors import CheckpointError
+from quant_methods.formats.stored import StoredWeight
+from quant_methods.weights.matrices import round_up
+
+EXPERT = re.compile(r"(?P<layer>.+)\.\w+\.experts\.\d+\.(?P<projection>gate_proj|up_proj|down_proj|w[123])")
+
+
+class DenseShapes(TypedDict):
+    sizes: dict[str, tuple[int, int]]  # outputs and inputs, of the modules that their writer padded
+    transposed: list[str]  # modules whose dense weight is stored as [inputs, outputs]
+    absent: list[str]  # tensors of the architecture that the checkpoint does not have under that name
+
+
+def dense_shapes(config: dict[str, Any], weights: Mapping[str, StoredWeight], tensors: Collection[str]) -> DenseShapes:
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+    from transformers.pytorch_utils import Conv1D
+
+    shapes = DenseShapes(sizes={}, transposed=[], absent=[])
+    model_type = config.get("model_type")
+    if model_type not in CONFIG_MAPPING or CONFIG_MAPPING[model_type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return shapes  # an architecture that only the engine or remote code defines
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(CONFIG_MAPPING[model_type].from_dict(dict(config)))
+    modules = dict(model.named_modules())
+    parameters = dict(model.named_parameters())
+    expert_downs = {name.rsplit(".", 3)[0]: p for name, p in parameters.items() if name.endswith(".experts.down_proj")}
+
+    for name, stored in weights.items():
+        module = modules.get(name, modules.get(f"{model.base_model_prefix}.{name}"))
+        if isinstance(module, Conv1D):
+            inputs, outputs = module.weight.shape
+            shapes["transposed"].append(name)
+        elif isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+            outputs, inputs = module.weight.shape
+        elif (expert := EXPERT.fullmatch(name)) and expert["layer"] in expert_downs:
+            _, hidden, width = expert_downs[expert["layer"]].shape
+            outputs, inputs = (hidden, width) if expert["projection"] in ("down_proj", "w2") else (width, hidden)
+        else:
+            continue
+        if stored.shape == (outputs, inputs):
+            continue
+        if stored.shape != (round_up(outputs, stored.padding), round_up(inputs, stored.padding)):
+            raise CheckpointError(f"{name} is {list(stored.shape)}, but the config makes it {[outputs, inputs]}")
+        shapes["sizes"][name] = (outputs, inputs)
+
+    present = {*tensors, *(f"{name}.weight" for name in weights)}
+    present |= {f"{model.base_model_prefix}.{name}" for name in present}
+    shapes["absent"] = [name for name, p in parameters.items() if name not in present and p.ndim < 3]
+    return shapes

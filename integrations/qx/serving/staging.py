@@ -1,0 +1,110 @@
+"""The folder that an engine is given in place of a checkpoint.
+
+It holds the config of the dense architecture, so that none of the engine's own format handling runs, a GGUF file's
+tokenizer, and a note of where the weights are. Its name is a digest of the checkpoint, which keeps the engine's
+compile cache, keyed by the model's path, from reusing a graph built for other weights or without qx.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+import tempfile
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import cached_assets_path
+
+from quant_methods.checkpoint import find_checkpoint, open_checkpoint
+from quant_methods.checkpoint.contents import Checkpoint
+from quant_methods.checkpoint.tensors import FileTensor
+from quant_methods.errors import CheckpointError
+from quant_methods.formats import find_weights
+from qx.serving.shapes import DenseShapes, dense_shapes
+from qx.serving.support import FLAG_NEEDED
+
+SOURCE_FILE = "qx_source.json"
+
+
+@dataclass(frozen=True)
+class StagedModel:
+    folder: str
+    tokenizer: str
+
+
+def stage(model: str, *, with_tokenizer: bool = True, **hub_options: Any) -> StagedModel:
+    """Check a checkpoint and stage it. `model` is a folder, a Hub id, a .gguf file, or `folder-or-id:file.gguf`."""
+    path, gguf_file = model, None
+    if model.endswith(".gguf") and ":" in model and not Path(model).exists():
+        path, gguf_file = model.rsplit(":", 1)
+    checkpoint = open_checkpoint(path, gguf_file, **hub_options)
+    location, gguf_file = find_checkpoint(path, gguf_file, **hub_options)
+    if "vision_config" in checkpoint.config:
+        raise CheckpointError(f"{model} is a vision model, which qx does not serve")
+
+    # Opening has downloaded every shard, so the workers need only a local path.
+    main_file = location.require(gguf_file or "config.json")
+    config = _dense_config(checkpoint)
+    source = {
+        "path": str(main_file if gguf_file else main_file.parent),
+        "shapes": dense_shapes(config, find_weights(checkpoint), checkpoint.tensors),
+    }
+    files = {"config.json": config, SOURCE_FILE: source}
+    if checkpoint.generation_config:
+        files["generation_config.json"] = checkpoint.generation_config
+    # The engine runs these only under --trust-remote-code.
+    code = [location.require(name) for name in location.list_files() if name.endswith(".py") and "auto_map" in config]
+
+    stored = {tensor.path for tensor in checkpoint.tensors.values() if isinstance(tensor, FileTensor)}
+    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted({main_file, *stored, *code})]
+    gguf_tokenizer = main_file if gguf_file and with_tokenizer else None
+    identity = [files, checkpoint.quantization, stamps, with_tokenizer, version("qx-quant"), version("transformers")]
+    folder = _staging_root() / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
+    if not folder.exists():
+        _write_folder(folder, files, code, gguf_tokenizer)
+    return StagedModel(str(folder), str(folder) if gguf_file else path)
+
+
+def is_staged(model: str) -> bool:
+    return Path(model).parent == _staging_root()
+
+
+def read_source(folder: str) -> tuple[Checkpoint, DenseShapes]:
+    if not is_staged(folder):
+        raise CheckpointError(f"{folder}: {FLAG_NEEDED}")
+    source = json.loads(Path(folder, SOURCE_FILE).read_text())
+    return open_checkpoint(source["path"]), source["shapes"]
+
+
+def _staging_root() -> Path:
+    return cached_assets_path("qx", "serving", "models")
+
+
+def _dense_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    config = {k: v for k, v in checkpoint.config.items() if k not in ("quantization_config", "compression_config")}
+    has_head = any(name.startswith("lm_head.") and name != "lm_head.bias" for name in checkpoint.tensors)
+    if has_head:  # some writers store a quantized head and leave the flag set
+        config["tie_word_embeddings"] = False
+    return config
+
+
+def _write_folder(folder: Path, files: dict[str, Any], code: list[Path], gguf: Path | None) -> None:
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        draft = Path(scratch, "model")
+        draft.mkdir()
+        for name, contents in files.items():
+            (draft / name).write_text(json.dumps(contents, indent=1))
+        for file in code:
+            shutil.copy(file, draft)
+        if gguf:
+            from qx import load_tokenizer
+
+            load_tokenizer(str(gguf)).save_pretrained(draft)
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not folder.exists():  # else another server has just staged the same model
+                raise

@@ -1,0 +1,170 @@
+"""Tensors without storage, which record what an engine's weight loader does.
+
+The engine is handed a `StandIn` for each packed weight, and its layers hold a `Blank` in place of each dense one.
+It renames, slices and copies as it would for a dense model, and each copy is noted as a `Piece`. So fused layers,
+tensor-parallel slices, replicated heads and padding come out as the engine means them, with no copy of its rules here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from quant_methods.errors import CheckpointError
+from quant_methods.kernels import ops
+from quant_methods.weights.packed import PackedWeight
+
+aten = torch.ops.aten
+
+
+class Region(NamedTuple):
+    """A rectangle of a matrix. A stack of experts counts as one matrix, with each expert's rows after the last's."""
+
+    rows: range
+    columns: range
+
+
+class Piece(NamedTuple):
+    region: Region
+    value: PackedWeight | torch.Tensor
+    source: str | None  # the packed module that it was cut from
+
+
+@dataclass(eq=False)
+class Source:
+    """A packed module of the checkpoint."""
+
+    name: str
+    size: tuple[int, int]  # outputs, inputs
+    load: Callable[[], PackedWeight]
+    used: bool = False
+    expanded: bool = False  # the engine needed its dense values
+
+
+@dataclass(eq=False)
+class Target:
+    """A weight of the engine's model, and what has been written to it."""
+
+    name: str
+    size: tuple[int, int]  # rows, columns
+    pieces: dict[Region, Piece] = field(default_factory=dict)
+    zeros: list[Region] = field(default_factory=list)
+
+
+class TracedTensor(torch.Tensor):
+    """A view of a contiguous matrix that has no storage."""
+
+    owner: Any
+
+    @classmethod
+    def like(cls, geometry: torch.Tensor, owner: Source | Target) -> Self:
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, geometry.shape, geometry.stride(), geometry.storage_offset(), dtype=geometry.dtype, device="cpu"
+        )
+        tensor.owner = owner
+        return tensor
+
+    def viewing(self, matrix: torch.Tensor) -> torch.Tensor:
+        """The same view of a real matrix."""
+        return matrix.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def region(self) -> Region | None:
+        """The rectangle that a two-dimensional view covers in the matrix's own orientation, if it is one."""
+        width = self.owner.size[1]
+        row, column = divmod(int(self.storage_offset()), width)
+        if self.ndim != 2 or self.stride(1) != 1 or column + self.shape[1] > width:
+            return None
+        if self.shape[0] > 1 and self.stride(0) != width:
+            return None
+        return Region(range(row, row + self.shape[0]), range(column, column + self.shape[1]))
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}({self.owner.name}, {list(self.shape)})"
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        first = args[0]
+        if func.is_view and isinstance(first, TracedTensor):
+            geometry = first.viewing(torch.empty(first.owner.size, dtype=first.dtype, device="meta"))
+            result = func(geometry, *args[1:], **kwargs)
+            return tree_map_only(torch.Tensor, lambda view: first.like(view, first.owner), result)
+        if isinstance(first, Blank) and func is aten.copy_.default:
+            first.record(args[1])
+            return first
+        if isinstance(first, Blank) and (func is aten.zero_.default or (func is aten.fill_.Scalar and args[1] == 0)):
+            first.record(None)
+            return first
+        if isinstance(first, TracedTensor) and func._schema.is_mutable:
+            raise CheckpointError(f"the engine changes {first.owner.name} in place ({func}), which qx cannot follow")
+        args, kwargs = tree_map_only(TracedTensor, lambda tensor: tensor.dense(), (args, kwargs))
+        return func(*args, **kwargs)
+
+    def dense(self) -> torch.Tensor:
+        raise NotImplementedError
+
+
+# One class must take the call when a stand-in and a blank meet in it, so they share `__torch_dispatch__`.
+class StandIn(TracedTensor):
+    owner: Source
+
+    @classmethod
+    def of(cls, source: Source, dtype: torch.dtype) -> StandIn:
+        return cls.like(torch.empty(source.size, dtype=dtype, device="meta"), source)
+
+    def dense(self) -> torch.Tensor:
+        """The values, for an engine that computes with a weight or keeps it outside its quantizable layers."""
+        self.owner.used = self.owner.expanded = True
+        weight = self.owner.load()
+        return self.viewing(ops.dequantize(weight.data, weight.layout, self.dtype).contiguous())
+
+    def cut(self, region: Region) -> PackedWeight:
+        weight = self.owner.load()
+        outputs, inputs = self.owner.size
+        if len(region.rows) < outputs:
+            weight = weight.cut_rows(region.rows.start, region.rows.stop)
+        if len(region.columns) < inputs:
+            weight = weight.cut_columns(region.columns.start, region.columns.stop)
+        return weight
+
+
+class Blank(TracedTensor):
+    owner: Target
+
+    @classmethod
+    def replacing(cls, parameter: torch.Tensor, name: str) -> Blank:
+        """A parameter with the shape and loader attributes of another."""
+        target = Target(name, (parameter.shape[:-1].numel(), parameter.shape[-1]))
+        blank = cls.like(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"), target)
+        vars(blank).update(vars(parameter), _is_param=True)  # torch's mark of a parameter of a tensor subclass
+        return blank
+
+    def dense(self) -> torch.Tensor:
+        raise CheckpointError(f"the engine reads the dense values of {self.owner.name}, which qx holds packed")
+
+    def record(self, value: torch.Tensor | None) -> None:
+        """Note that this view was filled with `value`, or with zeros."""
+        if isinstance(value, StandIn):
+            value.owner.used = True
+        if self.numel() == 0:
+            return
+        if value is not None and value.shape != self.shape:
+            raise CheckpointError(f"{self.owner.name} takes {list(self.shape)}, but is given {list(value.shape)}")
+        if self.ndim > 2:
+            for index in range(len(self)):
+                self[index].record(None if value is None else value[index])  # type: ignore[attr-defined]
+            return
+        if (region := self.region()) is None:
+            raise CheckpointError(f"the engine fills {self.owner.name} in an order that qx cannot follow")
+        if value is None:
+            self.owner.zeros.append(region)
+        elif isinstance(value, StandIn) and (part := value.region()):
+            self.owner.pieces[region] = Piece(region, value.cut(part), value.owner.name)
+        else:
+            self.owner.pieces[region] = Piece(region, value.to("cpu", self.dtype, copy=True).contiguous(), None)

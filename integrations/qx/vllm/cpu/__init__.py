@@ -1,0 +1,1 @@
+"""Runs vLLM's PyPI wheel, which has only CUDA kernels, on a CPU: its CPU code with plain torch in place of C++."""

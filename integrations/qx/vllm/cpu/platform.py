@@ -1,0 +1,36 @@
+"""vLLM's CPU platform, without its compiled extension."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from vllm.logger import init_logger
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+if TYPE_CHECKING:  # the config module looks for the platform while it is imported
+    from vllm.config import VllmConfig
+
+logger = init_logger("vllm.qx")
+
+
+class TorchCpuPlatform(CpuPlatform):
+    @classmethod
+    def get_cpu_architecture(cls) -> CpuArchEnum:
+        return CpuArchEnum.OTHER  # selects the runner that needs no Triton, and no kernel for an instruction set
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        pass
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        logger.warning_once("vLLM has no platform for this machine, so it runs on qx's plain-torch CPU platform")
+        if vllm_config.speculative_config or vllm_config.cache_config.cache_dtype.startswith("fp8"):
+            raise ValueError("qx's CPU platform supports neither speculative decoding nor an FP8 key-value cache")
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "qx.vllm.cpu.worker.TorchCpuWorker"
+        vllm_config.compilation_config.custom_ops = ["none"]
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        super().check_and_update_config(vllm_config)

@@ -1,0 +1,70 @@
+"""qx as one of vLLM's quantization methods."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from qx.serving.layers import PackedExpertsMethod, PackedLinearMethod
+from qx.serving.support import FLAG_NEEDED, NAME
+
+
+class QxLinearMethod(PackedLinearMethod, LinearMethodBase):
+    pass
+
+
+class QxExpertsMethod(PackedExpertsMethod, FusedMoEMethodBase):
+    def __init__(self, layer: RoutedExperts) -> None:
+        super().__init__(layer.moe_config)  # type: ignore[call-arg]
+        unsupported = {
+            "biases": self.moe.has_bias,
+            "a clamped or shifted gate": layer.swiglu_limit or layer.swiglu_alpha or layer.swiglu_beta,
+            "routing weights on their input": layer.apply_router_weight_on_input,
+            "data parallelism": self.moe.dp_size > 1,
+        }
+        self.configure(layer.layer_name, layer.activation.value, unsupported)
+
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
+        return None
+
+    def apply(
+        self, layer: RoutedExperts, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **_: Any
+    ) -> torch.Tensor:
+        if layer.expert_map is not None:  # expert parallelism: the experts of other ranks map to -1
+            topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
+        return self.run(layer, x, topk_ids, topk_weights)
+
+
+@register_quantization_config(NAME)
+class QxQuantizationConfig(QuantizationConfig):
+    """Takes every layer, since the tensors that reach one decide whether it is packed."""
+
+    def get_name(self) -> str:
+        return NAME
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> QxQuantizationConfig:
+        raise ValueError(FLAG_NEEDED)  # a staged model has no `quantization_config`, so it never comes this way
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QxLinearMethod | QxExpertsMethod | None:
+        if isinstance(layer, LinearBase | VocabParallelEmbedding):
+            return QxLinearMethod()
+        return QxExpertsMethod(layer) if isinstance(layer, RoutedExperts) else None
