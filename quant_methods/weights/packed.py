@@ -162,7 +162,7 @@ def _columns_of(fields: Fields, old: Part, new: Part, first: int) -> Fields:
     for name, field in new.fields().items():
         if name == "tiles":
             kept[name] = fields[name][:, first // 16 : (first + width) // 16]
-        elif field.columns_per_value and fields[name].shape[-1] > field.shape[-1]:
+        elif name in fields and field.columns_per_value and fields[name].shape[-1] > field.shape[-1]:
             kept[name] = fields[name].narrow(-1, first // field.columns_per_value, field.shape[-1])
         elif name in fields:
             kept[name] = fields[name]
