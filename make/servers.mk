@@ -31,7 +31,9 @@ QUANTIZATION := --quantization qx
 # Everything stays on loopback and nothing is reported. Without cached bytecode, each process takes a minute to start.
 SERVER_ENV := env -u PYTHONDONTWRITEBYTECODE GLOO_SOCKET_IFNAME=lo DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1
 VLLM_ENV := $(SERVER_ENV) VLLM_HOST_IP=127.0.0.1 VLLM_NO_USAGE_STATS=1
-SGLANG_ENV := $(SERVER_ENV) SGLANG_HOST_IP=127.0.0.1 SGLANG_USE_CPU_ENGINE=1 TORCHDYNAMO_DISABLE=1
+# SGLang wants cores named for each rank, though without its own kernels it binds none.
+SGLANG_ENV := $(SERVER_ENV) SGLANG_HOST_IP=127.0.0.1 SGLANG_USE_CPU_ENGINE=1 TORCHDYNAMO_DISABLE=1 \
+	SGLANG_CPU_OMP_THREADS_BIND='0|0|0|0|0|0|0|0'
 SERVER_ENVIRONMENTS := .venv-vllm/installed .venv-sglang/installed
 
 .PHONY: serve-vllm serve-sglang run-vllm run-sglang test-servers test-servers-sweep

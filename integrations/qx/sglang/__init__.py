@@ -1,0 +1,33 @@
+"""The SGLang plugin: `sglang serve PATH --quantization qx`. `register` is an entry point that SGLang calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from qx.serving.support import NAME, engine_seams
+
+__all__ = ["register"]
+
+
+@cache
+def register() -> None:
+    """SGLang runs this in every process, whether or not qx was asked for, so it only adds the flag's value."""
+    with engine_seams("sglang"):
+        from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+        from sglang.srt.server_args import add_quantization_method_choices
+
+        add_quantization_method_choices([NAME])
+        HookRegistry.register("sglang.srt.server_args.ServerArgs.resolve_once", _attach_if_asked, HookType.AROUND)
+
+
+def _attach_if_asked(resolve: Callable[[Any], None], arguments: Any) -> None:
+    """Every process resolves its arguments before it builds anything."""
+    if arguments.quantization == NAME:
+        with engine_seams("sglang"):
+            from qx.sglang.attach import attach, redirect
+
+            attach()
+        redirect(arguments)
+    resolve(arguments)

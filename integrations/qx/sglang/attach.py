@@ -1,0 +1,62 @@
+"""Connecting qx to SGLang, which has no registry for quantization methods or loaders."""
+
+from __future__ import annotations
+
+import pkgutil
+from functools import cache
+from typing import Any
+
+from sglang.srt.layers.quantization import CPU_QUANTIZATION_METHODS, QUANTIZATION_METHODS
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.server_args import ServerArgs
+
+from qx.serving.staging import is_staged, stage
+from qx.serving.support import NAME, refuse_features
+from qx.sglang import lora
+from qx.sglang.loader import choose_loader
+from qx.sglang.methods import QxQuantizationConfig
+
+HOOKS: dict[str, Any] = {
+    "sglang.srt.model_loader.loader.get_model_loader": choose_loader,
+    "sglang.srt.lora.lora.LoRAAdapter.__init__": lora.scale_as_peft_does,
+    "sglang.srt.lora.lora.LoRAAdapter._process_weight": lora.refuse_expert_weights,
+    "sglang.srt.lora.lora_manager.LoRAManager.init_lora_modules": lora.wrap_layers,
+}
+
+
+@cache
+def attach() -> None:
+    QUANTIZATION_METHODS[NAME] = CPU_QUANTIZATION_METHODS[NAME] = QxQuantizationConfig
+    for target, hook in HOOKS.items():
+        pkgutil.resolve_name(target)  # the registry would only log that it is gone
+        HookRegistry.register(target, hook, HookType.AROUND)
+    HookRegistry.apply_hooks()
+
+
+def redirect(arguments: ServerArgs) -> None:
+    """Point the arguments at a staged model."""
+    if is_staged(arguments.model_path):
+        return
+    refuse_features(
+        "SGLang",
+        {
+            "speculative decoding": arguments.speculative_algorithm,
+            "expert load balancing": arguments.enable_eplb,
+            "data-parallel attention": arguments.attn_dp_size > 1,
+            f"--moe-a2a-backend {arguments.moe_a2a_backend}": arguments.moe_a2a_backend not in (None, "none"),
+            f"--moe-runner-backend {arguments.moe_runner_backend}": arguments.moe_runner_backend != "auto",
+            f"--load-format {arguments.load_format}": arguments.load_format not in ("auto", "safetensors", "gguf"),
+        },
+    )
+    own_tokenizer = arguments.tokenizer_path in (None, arguments.model_path)
+    staged = stage(
+        arguments.model_path,
+        with_tokenizer=own_tokenizer and not arguments.skip_tokenizer_init,
+        revision=arguments.revision,
+        cache_dir=arguments.download_dir,
+    )
+    # In a request, a colon names an adapter.
+    arguments.served_model_name = arguments.served_model_name or arguments.model_path.replace(":", "/")
+    if own_tokenizer:
+        arguments.tokenizer_path = staged.tokenizer
+    arguments.model_path, arguments.load_format = staged.folder, "auto"
