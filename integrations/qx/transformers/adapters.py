@@ -1,0 +1,115 @@
+"""The few places where PEFT needs to know that a model is packed. Ordinary LoRA on a linear layer needs none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+from transformers.core_model_loading import WeightConverter
+from transformers.integrations import peft as transformers_peft
+
+from quant_methods.checkpoint.location import HUB_OPTIONS
+from qx.transformers import expert_adapters, parallel
+from qx.transformers.experts import SplitExperts
+from qx.transformers.modules import PackedModule, uncounted_parameters
+from qx.transformers.seams import after_import, wrap
+
+
+def install() -> None:
+    wrap(transformers_peft, "get_model_conversion_mapping", _conversions)
+    wrap(transformers_peft.PeftAdapterMixin, "load_adapter", _load_adapter)
+    after_import("peft.utils.transformers_weight_conversion", _wrap_peft)  # imported before any adapter is injected
+
+
+def _wrap_peft(conversion: ModuleType) -> None:
+    from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTuner
+    from peft.utils import save_and_load
+
+    wrap(conversion, "get_model_conversion_mapping", _conversions)
+    wrap(conversion, "convert_peft_config_for_transformers", _convert_config)
+    wrap(conversion, "convert_peft_adapter_state_dict_for_transformers", _convert_tensors)
+    wrap(save_and_load, "get_embedding_layer_name", _embedding_to_save)
+    wrap(BaseTuner, "_check_merge_allowed", _untie_before_merging)
+    wrap(PeftModel, "get_nb_trainable_parameters", _count_parameters)
+
+
+def _is_qx(model: nn.Module) -> bool:
+    return getattr(model, "quantization_method", None) == "qx"
+
+
+def _has_split_experts(model: nn.Module) -> bool:
+    return _is_qx(model) and any(isinstance(module, SplitExperts) for module in model.modules())
+
+
+def _conversions(original: Callable[..., list[Any]], model: nn.Module, *args: Any, **kwargs: Any) -> list[Any]:
+    """With the converters that stack experts, their adapters would be stacked too, and then dropped as unexpected."""
+    conversions = original(model, *args, **kwargs)
+    if not _has_split_experts(model):
+        return conversions
+    return [item for item in conversions if not (isinstance(item, WeightConverter) and "*" in item.source_patterns[0])]
+
+
+def _convert_config(original: Callable[..., None], peft_config: Any, model: nn.Module, conversions: Any) -> None:
+    original(peft_config, model, conversions)
+    if not _is_qx(model):
+        return
+    parallel.refuse_if_sharded(model, "adapters")
+    if getattr(peft_config, "target_parameters", None):
+        expert_adapters.retarget(peft_config, model)
+        for name, module in model.named_modules():  # PEFT can wrap only a real parameter; it does so for routers
+            targeted = any(f".{name}.weight".endswith(f".{target}") for target in peft_config.target_parameters)
+            if targeted and isinstance(module, PackedModule):
+                module.unpack()
+
+
+def _convert_tensors(
+    original: Callable[..., Any], model: Any, peft_config: Any, adapter_state_dict: Any, adapter_name: str = "default"
+) -> Any:
+    if _has_split_experts(model):
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        adapter_state_dict = expert_adapters.unstack(adapter_state_dict, base)
+    return original(model, peft_config, adapter_state_dict, adapter_name)
+
+
+def _load_adapter(
+    original: Callable[..., Any], model: Any, peft_model_id: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    if _has_split_experts(model):
+        from peft import load_peft_weights
+
+        tensors = kwargs.get("adapter_state_dict")
+        if tensors is None and peft_model_id is not None:
+            given = kwargs | (kwargs.get("adapter_kwargs") or {})
+            options = {key: given[key] for key in (*HUB_OPTIONS, "subfolder") if given.get(key)}
+            tensors = load_peft_weights(str(peft_model_id), device="cpu", **options)
+        kwargs["adapter_state_dict"] = tensors and expert_adapters.unstack(tensors, model)
+    return original(model, peft_model_id, *args, **kwargs)
+
+
+def _embedding_to_save(original: Callable[..., Any], model: nn.Module, layer: nn.Module, *args: Any) -> Any:
+    """PEFT saves a targeted embedding in case it was resized. A packed one was not, and only qx could read it."""
+    return None if isinstance(getattr(layer, "base_layer", layer), PackedModule) else original(model, layer, *args)
+
+
+def _untie_before_merging(original: Callable[..., None], tuner: Any) -> None:
+    """A delta for the head would otherwise land in a dense embedding that is tied to it, and the other way round."""
+    original(tuner)
+    model = tuner.model
+    if not _is_qx(model):
+        return
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = (getattr(layer, "base_layer", layer) for layer in layers)
+    if head is None or (embedding, head) == layers or head.weight.data_ptr() != embedding.weight.data_ptr():
+        return
+    if not isinstance(head, PackedModule):
+        head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
+    model.config.tie_word_embeddings = model.config.get_text_config(decoder=True).tie_word_embeddings = False
+    model.all_tied_weights_keys = {}
+
+
+def _count_parameters(original: Callable[..., tuple[int, int]], model: nn.Module) -> tuple[int, int]:
+    trainable, total = original(model)
+    return trainable, total + uncounted_parameters(model)

@@ -1,0 +1,180 @@
+"""Modules that hold a packed weight.
+
+A dense module becomes one in place, by a change of class. It so keeps its attributes, hooks and identity, and still
+passes for what it was, which is how PEFT and the model's own code recognise it.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from quant_methods.kernels import ops
+from quant_methods.weights.layout import Layout
+from qx.transformers.view import WeightView
+
+
+class DtypeSource:
+    """Follows a float parameter of the model, so that packed modules take on the dtype that the model is cast to."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.initial = dtype
+        self.module: nn.Module | None = None
+
+    def follow(self, model: nn.Module) -> None:
+        weights = {module: module._parameters.get("weight") for module in model.modules()}
+        sizes = {module: w.numel() for module, w in weights.items() if w is not None and w.dtype == self.initial}
+        self.module = min(sizes, key=sizes.__getitem__, default=None)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.initial if self.module is None else self.module.weight.dtype  # type: ignore[return-value]
+
+
+class PackedModule(nn.Module):
+    """Holds the frozen uint8 parameter `packed`, which `layout` describes, in place of `weight`."""
+
+    dense_class: ClassVar[type[nn.Module]]
+    transposed: ClassVar[bool] = False  # the dense weight is [in, out]
+
+    packed: nn.Parameter
+    layout: Layout
+    exact: bool
+    dtype_source: DtypeSource
+    _parameters: dict[str, Any]
+
+    @property
+    def dense_dtype(self) -> torch.dtype:
+        return self.dtype_source.dtype
+
+    @property
+    def weight(self) -> torch.Tensor:
+        if torch.compiler.is_compiling():  # a graph cannot build the view, and drops this call if only dtype is read
+            return self.dequantize()
+        return WeightView(self, self.transposed)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The weight as the dense module would hold it."""
+        dense = ops.dequantize(self.packed, self.layout, dtype or self.dense_dtype)
+        return dense.T.contiguous() if self.transposed else dense
+
+    def unpack(self, weight: torch.Tensor | None = None) -> None:
+        """Become the dense module again. A module that was tied to this one stays packed."""
+        with torch.inference_mode(False):
+            if not isinstance(weight, nn.Parameter):
+                weight = nn.Parameter(self.dequantize() if weight is None else weight, requires_grad=False)
+        del self.packed, self.layout, self.exact, self.dtype_source
+        self.__class__ = self.dense_class  # type: ignore[assignment]
+        self.register_parameter("weight", weight)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """To train the weight itself, as PEFT's `modules_to_save` does, is to make it dense."""
+        if requires_grad:
+            self.unpack()
+        return nn.Module.requires_grad_(self, requires_grad)  # type: ignore[return-value]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif isinstance(value, WeightView) and value.is_packed:  # tying
+            self.packed, self.layout = value.owner.packed, value.owner.layout
+        else:
+            self.unpack(value.read() if isinstance(value, WeightView) else value)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if f"{prefix}weight" in state_dict:  # as an adapter that brings its own embedding does
+            self.unpack()
+        nn.Module._load_from_state_dict(self, state_dict, prefix, *args)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _new_packed, (self.dense_class,), self.__getstate__()
+
+    def extra_repr(self) -> str:
+        layout = self.layout
+        bits = 8 * layout.nbytes / (layout.in_features * layout.out_features)
+        families = "+".join(dict.fromkeys(part.family for part in layout.parts))
+        return f"{layout.out_features} x {layout.in_features}, {families}, {bits:.2f} bits a weight"
+
+
+class PackedLinear(PackedModule, nn.Linear):
+    dense_class = nn.Linear
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        parameters = self._parameters  # nn.Module.__getattr__ is slow
+        return ops.linear(input, parameters["packed"], self.layout, parameters["bias"], self.exact)
+
+
+class PackedConv1D(PackedModule, Conv1D):
+    dense_class = Conv1D
+    transposed = True
+    forward = PackedLinear.forward  # type: ignore[assignment]
+    __repr__ = nn.Module.__repr__
+
+
+class PackedEmbedding(PackedModule, nn.Embedding):
+    dense_class = nn.Embedding
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return ops.lookup(input, self._parameters["packed"], self.layout, self.dense_dtype)
+
+
+class DenseLinear(nn.Linear):
+    """A layer that the checkpoint leaves unquantized. torch's own product is slow for a few 16-bit rows."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return ops.dense_linear(input, self.weight, self.bias)
+
+
+@cache
+def packed_class(dense_class: type[nn.Module]) -> type[PackedModule]:
+    """A model's own class keeps its forward, which reaches the kernels through `super()` or the `weight` view."""
+    bases: tuple[type, ...] = (PackedModule, dense_class)
+    for packed in PackedLinear, PackedConv1D, PackedEmbedding:
+        if dense_class is packed.dense_class:
+            return packed
+        if issubclass(dense_class, packed.dense_class):
+            bases = (dense_class, packed)
+    return type(f"Packed{dense_class.__name__}", bases, {"dense_class": dense_class})
+
+
+def _new_packed(dense_class: type[nn.Module]) -> PackedModule:
+    return object.__new__(packed_class(dense_class))
+
+
+def placeholder(layout: Layout) -> nn.Parameter:
+    return nn.Parameter(torch.empty(layout.nbytes, dtype=torch.uint8, device="meta"), requires_grad=False)
+
+
+def pack(module: Any, layout: Layout, exact: bool, dtype_source: DtypeSource) -> None:
+    """Turn a module on the meta device into a packed one."""
+    del module.weight
+    module.__class__ = packed_class(module.__class__)
+    module.packed, module.layout, module.exact, module.dtype_source = placeholder(layout), layout, exact, dtype_source
+    module._is_hf_initialized = True  # or transformers would write random values through the view
+
+
+def matrix_shape(module: nn.Module) -> tuple[int, int] | None:
+    """Outputs and inputs of a module whose weight is a matrix."""
+    weight = module._parameters.get("weight")
+    if weight is None or weight.ndim != 2:
+        return None
+    rows, columns = weight.shape
+    return (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
+
+
+def uncounted_parameters(model: nn.Module, exclude_embeddings: bool = False) -> int:
+    """Weights of the packed modules less their bytes: what a sum of `numel` over the parameters lacks."""
+    first_holders: dict[int, PackedModule] = {}
+    for module in model.modules():
+        if isinstance(module, PackedModule):
+            first_holders.setdefault(id(module.packed), module)
+    weights = sum(
+        module.layout.out_features * module.layout.in_features
+        for module in first_holders.values()
+        if not (exclude_embeddings and isinstance(module, nn.Embedding))
+    )
+    return weights - sum(module.packed.numel() for module in first_holders.values())

@@ -1,0 +1,136 @@
+"""The hooks through which transformers builds, saves and dequantizes a qx model."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.quantizers import HfQuantizer
+from transformers.quantizers.auto import register_quantizer
+
+from quant_methods.checkpoint import Checkpoint
+from quant_methods.kernels import ops
+from qx.transformers import parallel
+from qx.transformers.config import QxConfig
+from qx.transformers.experts import SplitExperts
+from qx.transformers.modules import DenseLinear, PackedModule
+from qx.transformers.placement import Placement
+from qx.transformers.saving import Origins, source_tensors
+
+# Under transformers' logger, whose handler and verbosity it shares. Its own level lets the one line through.
+logger = logging.getLogger("transformers.qx")
+logger.setLevel(logging.INFO)
+
+
+class NotRoutedError(RuntimeError):
+    """transformers found qx named in a config, on a load that qx has not taken over."""
+
+
+@dataclass
+class Load:
+    checkpoint: Checkpoint
+    name: str
+    key_mapping: dict[str, str] | None
+    state_dict: dict[str, Any] = field(default_factory=dict)  # transformers holds it, and reads it once it is filled
+
+
+current_load: ContextVar[Load | None] = ContextVar("current_load", default=None)
+
+
+@register_quantizer("qx")
+class QxQuantizer(HfQuantizer):
+    quantization_config: QxConfig
+    origins: Origins
+    _placement: Placement
+
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        if current_load.get() is None:
+            raise NotRoutedError("pass quantization_config=QxConfig() to from_pretrained")
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        load = current_load.get()
+        assert load is not None
+        model.name_or_path = model.config.name_or_path = load.name
+        with torch.device("cpu"):  # the model is being built on the meta device, and readers need real tensors
+            self._placement = Placement(model, load.checkpoint, self.quantization_config, load.key_mapping)
+        load.state_dict.update(self._placement.state_dict)
+        self.origins, self.quantization_config.source = self._placement.origins, self._placement.quantization
+        parallel.adapt_plan(model)
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
+        return self._placement.converters  # the names are the model's already
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        self._placement.finish()
+        del self._placement
+        self.origins.converters, model._weight_conversions = model._weight_conversions, []
+        if not self.origins.packed:
+            del model.config.quantization_config
+        for module in model.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = DenseLinear
+        if logger.parent is not None and logger.parent.isEnabledFor(logging.WARNING):
+            logger.info(self.describe(model))
+        return model
+
+    def describe(self, model: Any) -> str:
+        """The format, bits a weight, memory and kernels."""
+        weights: Counter[str] = Counter()
+        stored = {id(piece.weight): piece.weight for pieces in self.origins.packed.values() for piece in pieces}
+        for weight in stored.values():
+            weights[weight.format] += weight.shape[0] * weight.shape[1]
+        formats = " + ".join(name for name, _ in weights.most_common()) or "no quantized weights"
+        if weights:
+            formats += f", {8 * sum(w.layout.nbytes for w in stored.values()) / weights.total():.2f} bits a weight"
+        device = next((p.device for p in model.parameters() if not p.is_meta), "cpu")
+        kernels = ops.backend_name(device) + (" exact" if self.quantization_config.exact else "")
+        return f"qx: {formats}, {model.get_memory_footprint() / 1e6:,.1f} MB, {kernels} kernels"
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
+            return None, {}
+        tensors, any_packed = source_tensors(model, self.origins)
+        if not any_packed:
+            vars(model.config).pop("quantization_config", None)
+        return tensors, {}
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        parallel.refuse_if_sharded(model, "dequantizing")
+        dense: dict[int, nn.Parameter] = {}
+        holders = [(module, id(module.packed)) for module in model.modules() if isinstance(module, PackedModule)]
+        for module, packed in holders:
+            if packed not in dense:
+                dense[packed] = nn.Parameter(module.dequantize(dtype))
+            module.unpack(dense[packed])
+        for module in list(model.modules()):
+            if isinstance(module, SplitExperts):
+                module.restack()
+            elif type(module) is DenseLinear:
+                module.__class__ = nn.Linear
+            if hasattr(module, "config"):
+                vars(module.config).pop("_is_quantized", None)
+        model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+        if dtype is not None and dtype != model.dtype:
+            for parameter in model.parameters():  # `to` would also narrow buffers, such as the rotary frequencies
+                parameter.data = parameter.data.to(dtype)
+            model.config.dtype = dtype
+        return model
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        return super().dequantize(model, dtype or model.dtype)  # the config's dtype misses a later cast
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True

@@ -1,0 +1,56 @@
+import json
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from qx import QxConfig
+from qx.transformers.modules import PackedModule
+from tests.corpus import about, corpus_folder
+
+GPTQ = "gptq-4bit-g32-asym-descact"
+MOE = "gptq-4bit-qwen3moe"
+IDS = torch.tensor([[3, 17, 42, 5, 29, 8, 61, 11]])
+
+
+def load(path, dtype=torch.float32, settings=None, **options):
+    """A path, or the name of a folder in the small corpus."""
+    path = corpus_folder(path) if isinstance(path, str) else path
+    if (path / "about.json").exists() and "gguf_file" in about(path):
+        options.setdefault("gguf_file", about(path)["gguf_file"])
+    return AutoModelForCausalLM.from_pretrained(
+        path, quantization_config=settings or QxConfig(), dtype=dtype, **options
+    )
+
+
+@torch.no_grad()
+def logits(model, ids=IDS):
+    return model(ids).logits
+
+
+def packed_names(model):
+    return {name for name, module in model.named_modules() if isinstance(module, PackedModule)}
+
+
+def saved_tensors(folder):
+    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
+
+
+def assert_same_bits(actual, wanted):
+    assert actual.keys() == wanted.keys()
+    for key, tensor in wanted.items():
+        assert (actual[key].dtype, actual[key].shape) == (tensor.dtype, tensor.shape), key
+        assert torch.equal(actual[key].reshape(-1).view(torch.uint8), tensor.reshape(-1).view(torch.uint8)), key
+
+
+def edited(source, target, edit=None, **config):
+    """A copy of a checkpoint, with `edit` applied to its dictionary of tensors and new values in its config."""
+    source = corpus_folder(source) if isinstance(source, str) else source
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.safetensors*", "expected"), dirs_exist_ok=True)
+    tensors = saved_tensors(source)
+    if edit is not None:
+        edit(tensors)
+    save_file({key: tensor.contiguous().clone() for key, tensor in tensors.items()}, target / "model.safetensors")
+    (target / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | config))
+    return target
