@@ -1,0 +1,108 @@
+"""Any checkpoint as the dense one that stock transformers would read, computed tensor by tensor as it is read."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from quant_methods.checkpoint.contents import Checkpoint
+from quant_methods.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
+from quant_methods.errors import CheckpointError
+from quant_methods.export import views
+from quant_methods.export.adapter import Adapter, read_adapter
+from quant_methods.export.architecture import EMBEDDINGS, HEADS, find_module, is_conv1d, model_dtype, true_shape
+from quant_methods.export.merging import merge
+from quant_methods.export.naming import as_transformers_reads
+from quant_methods.export.writer import Blocks, CheckpointWriter
+from quant_methods.formats import find_weights
+from quant_methods.formats.reader import ACTIVATION_SCALES
+
+__all__ = ["dense_checkpoint", "read_adapter", "write_tensors"]
+
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+
+
+def dense_checkpoint(
+    checkpoint: Checkpoint, dtype: str | None = None, adapter: Adapter | None = None, device: str = "cpu"
+) -> Checkpoint:
+    """A checkpoint with no quantization, and `adapter` merged. Nothing is read until a tensor's `read` is called.
+
+    With a `dtype`, floats are converted to it. Without, quantized and merged tensors take the config's, and the others
+    stay as they are. `device` dequantizes; the results are on the CPU.
+    """
+    target = dtype or model_dtype(checkpoint.config)
+    weights = find_weights(checkpoint)
+    # A merge starts from exact values, so that the sum is rounded only once.
+    dequantized = views.Dequantizer("float32" if adapter else target, torch.device(device))
+    packed = {key for weight in weights.values() for key in weight.tensors}
+    tensors = {
+        key: tensor
+        for key, tensor in checkpoint.tensors.items()
+        if key not in packed and not (checkpoint.quantization and key.rpartition(".")[2] in ACTIVATION_SCALES)
+    }
+    for name, weight in weights.items():
+        shape = true_shape(weight, checkpoint.config)
+        tensor = dequantized(weight, shape)
+        tensors[f"{name}.weight"] = views.transposed(tensor) if is_conv1d(name, checkpoint.config) else tensor
+        if (bias := tensors.get(f"{name}.bias")) and bias.shape != shape[:1]:
+            if bias.shape != weight.shape[:1]:
+                raise CheckpointError(f"{bias} has the wrong shape: {name} has {shape[0]} outputs")
+            tensors[f"{name}.bias"] = views.narrowed(bias, 0, shape[0])
+    tensors = as_transformers_reads(tensors, checkpoint.config)
+    if adapter:
+        tensors = merge(tensors, checkpoint.config, adapter)
+
+    changed = {key for key, tensor in tensors.items() if tensor is not checkpoint.tensors.get(key)}
+    config = _dense_config(checkpoint.config, target, tensors, changed)
+    # In a 16-bit model, float32 is kept for a reason, as for a router's bias. In GGUF it is just the custom.
+    keeps_float32 = model_dtype(checkpoint.config) != "float32" and checkpoint.quantization.get("quant_method") != "qx"
+    for key, tensor in tensors.items():
+        kept = dtype is None or (keeps_float32 and tensor.dtype == "float32" and len(tensor.shape) < 2)
+        if key in changed or (tensor.dtype in FLOAT_DTYPES and not kept and tensor.dtype != target):
+            tensors[key] = views.converted(tensor, target, computed=key in changed)
+    return Checkpoint(config, {}, dict(sorted(tensors.items())), checkpoint.generation_config)
+
+
+def _dense_config(
+    source: dict[str, Any], dtype: str, tensors: dict[str, StoredTensor], changed: set[str]
+) -> dict[str, Any]:
+    config = copy.deepcopy(source)
+    sections = [config, *(value for key, value in config.items() if key.endswith("_config") and type(value) is dict)]
+    for section in sections:
+        for key in [key for key in section if key.strip().lower() in _QUANTIZATION_KEYS]:
+            del section[key]
+        section.update({key: dtype for key in ("dtype", "torch_dtype") if key in section})
+    config["dtype"] = dtype
+
+    head, embedding = find_module(tensors, HEADS), find_module(tensors, EMBEDDINGS)
+    if head and embedding and {head, embedding} & changed:
+        text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+        config["tie_word_embeddings"] = text["tie_word_embeddings"] = False  # a stored head wins over the flag
+        if tensors[head].shape[0] != tensors[embedding].shape[0]:
+            raise CheckpointError(f"{tensors[head]} and {tensors[embedding]} differ in their number of tokens")
+        text["vocab_size"] = tensors[head].shape[0]  # an adapter may have added tokens
+    return config
+
+
+def write_tensors(
+    tensors: dict[str, StoredTensor], writer: CheckpointWriter, report: Callable[[int, int], None]
+) -> None:
+    """Stream those that the writer lacks. `report` is told the bytes done, and their total."""
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    done = sum(tensor.nbytes for name, tensor in tensors.items() if name in writer)
+
+    def blocks(tensor: StoredTensor) -> Iterator[torch.Tensor]:
+        nonlocal done
+        for rows in views.row_runs(tensor):
+            block = tensor.read(rows)
+            yield block
+            done += block.nbytes
+            report(done, total)
+
+    report(done, total)
+    for name, tensor in tensors.items():
+        if name not in writer:
+            writer.add({name: Blocks(tensor.dtype, tensor.shape, blocks(tensor))})
