@@ -3,5 +3,6 @@
 from quant_methods.checkpoint.gguf.adapter import read_gguf_adapter
 from quant_methods.checkpoint.gguf.header import Header, TensorInfo, read_header
 from quant_methods.checkpoint.gguf.model import open_gguf, open_header
+from quant_methods.checkpoint.gguf.writing import write_gguf
 
-__all__ = ["Header", "TensorInfo", "open_gguf", "open_header", "read_gguf_adapter", "read_header"]
+__all__ = ["Header", "TensorInfo", "open_gguf", "open_header", "read_gguf_adapter", "read_header", "write_gguf"]

@@ -68,6 +68,11 @@ def llama3_divisors(parameters: dict[str, Any], rotary_dim: int) -> list[float]:
     return divisors
 
 
+def yarn_magnitude(factor: float) -> float:
+    """What YaRN multiplies queries and keys by, unless told otherwise."""
+    return 1 + 0.1 * math.log(max(factor, 1))
+
+
 def _from_divisors(divisors: list[float], theta: float, context: int) -> dict[str, Any]:
     """The file keeps Llama 3's divisors but not its settings. Any other list is a longrope with one set of factors."""
     llama3 = {"rope_type": "llama3", "factor": max(divisors), **LLAMA3_BAND}
@@ -98,7 +103,7 @@ def _yarn(header: Header, prefix: str, factor: float, original_context: int, mag
             yarn[name] = beta
     if not metadata.flag(f"{prefix}.yarn_truncate", True):
         yarn["truncate"] = False
-    usual = 1 + 0.1 * math.log(max(factor, 1))
+    usual = yarn_magnitude(factor)
     stated = metadata.number(f"{prefix}.yarn_attn_factor", usual)
     if stated < 1:
         # The converter fills this key from either transformers' `attention_factor` or vLLM's `attn_factor`.

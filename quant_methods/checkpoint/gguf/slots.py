@@ -119,12 +119,10 @@ def _mlp(config: dict[str, Any], is_fused: bool) -> dict[str, Slot]:
 def _experts(config: dict[str, Any]) -> dict[str, Slot]:
     width, count = config["hidden_size"], expert_count(config)
     inner = config.get("moe_intermediate_size") or config["intermediate_size"]
-    fused = Slot("mlp.experts.{}.gate_up_proj", (count, 2 * inner, width), replaces=("ffn_gate_exps", "ffn_up_exps"))
     return {
         "ffn_gate_inp": Slot("mlp.gate", (count, width)),
         "ffn_gate_exps": Slot("mlp.experts.{}.gate_proj", (count, inner, width)),
         "ffn_up_exps": Slot("mlp.experts.{}.up_proj", (count, inner, width)),
-        "ffn_gate_up_exps": fused,
         "ffn_down_exps": Slot("mlp.experts.{}.down_proj", (count, width, inner)),
     }
 

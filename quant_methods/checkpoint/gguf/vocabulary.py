@@ -9,6 +9,9 @@ from quant_methods.checkpoint.gguf.metadata import Metadata
 
 TOKENS = "tokenizer.ggml.tokens"
 TOKEN_TYPES = "tokenizer.ggml.token_type"
+CHAT_TEMPLATE = "tokenizer.chat_template"
+TOKEN_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+SPACE = "▁"  # as SentencePiece writes it
 # A file has room for few stop ids and often omits the one that ends a chat turn, so llama.cpp knows these by name.
 STOP_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
 # llama.cpp's ids for a SentencePiece vocabulary that names none.
