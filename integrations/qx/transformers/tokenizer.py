@@ -5,10 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from quant_methods.checkpoint import find_checkpoint
+from quant_methods.checkpoint.contents import QX_FORMAT
+from quant_methods.checkpoint.documents import read_json
 from quant_methods.checkpoint.gguf import open_header
+from quant_methods.checkpoint.gguf.vocabulary import SPACE
 from quant_methods.checkpoint.location import HUB_OPTIONS, Location
 from quant_methods.errors import CheckpointError
 from qx.transformers.gguf_tokenizer import gguf_tokenizer
@@ -28,13 +31,20 @@ def load_tokenizer(path: str | Path, *, gguf_file: str | Path | None = None, **o
 
 
 def _saved_tokenizer(location: Location, settings: dict[str, Any]) -> PreTrainedTokenizerBase:
+    # For some model types AutoTokenizer rebuilds the pipeline as that family's usual one, which a GGUF's need not be.
+    loader = PreTrainedTokenizerFast if _came_from_gguf(location) else AutoTokenizer
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
+        tokenizer = loader.from_pretrained(
             location.root, subfolder=location.subfolder, **location.hub_options, **settings
         )
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise CheckpointError(f"{location} has no tokenizer that can be loaded: {error}") from error
     # With no files to read, transformers makes a tokenizer of the model's class that knows only its special tokens.
-    if tokenizer.get_vocab().keys() <= {*tokenizer.get_added_vocab(), "▁"}:
+    if tokenizer.get_vocab().keys() <= {*tokenizer.get_added_vocab(), SPACE}:
         raise CheckpointError(f"{location} has no tokenizer files, such as tokenizer.json")
     return tokenizer
+
+
+def _came_from_gguf(location: Location) -> bool:
+    config = location.find("config.json")
+    return config is not None and read_json(config).get("quantization_config") == QX_FORMAT
