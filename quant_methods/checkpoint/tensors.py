@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from quant_methods.errors import CheckpointError
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 ITEM_SIZES = {
@@ -41,6 +42,10 @@ class StoredTensor(ABC):
     def read(self, rows: slice = slice(None)) -> torch.Tensor:
         """The tensor, or a run of its first axis, in fresh CPU memory."""
 
+    def read_bits(self, rows: slice = slice(None)) -> np.ndarray:
+        """Like `read`, as unsigned integers of the same width."""
+        return as_bits(self.read(rows))
+
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype} {list(self.shape)})"
 
@@ -55,16 +60,26 @@ class FileTensor(StoredTensor):
     def read(self, rows: slice = slice(None)) -> torch.Tensor:
         import torch
 
-        shape, start = self.shape, 0
-        if shape:
-            start, stop, _ = rows.indices(shape[0])
-            shape = (stop - start, *shape[1:])
-        tensor = torch.empty(shape, dtype=getattr(torch, self.dtype), device="cpu")
-        with self.path.open("rb") as file:
-            file.seek(self.offset + start * math.prod(shape[1:]) * ITEM_SIZES[self.dtype])
-            if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
-                raise CheckpointError(f"{self.path} is truncated: it ends inside {self.name}")
+        tensor = torch.empty(self._shape_of(rows), dtype=getattr(torch, self.dtype), device="cpu")
+        self._fill(tensor.view(-1).view(torch.uint8).numpy(), rows)
         return tensor
+
+    def read_bits(self, rows: slice = slice(None)) -> np.ndarray:
+        import numpy as np
+
+        array = np.empty(self._shape_of(rows), f"u{ITEM_SIZES[self.dtype]}")
+        self._fill(array.reshape(-1).view(np.uint8), rows)
+        return array
+
+    def _shape_of(self, rows: slice) -> tuple[int, ...]:
+        return (len(range(self.shape[0])[rows]), *self.shape[1:]) if self.shape else ()
+
+    def _fill(self, buffer: np.ndarray, rows: slice) -> None:
+        start = rows.indices(self.shape[0])[0] if self.shape else 0
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start * math.prod(self.shape[1:]) * ITEM_SIZES[self.dtype])
+            if file.readinto(buffer.data) != buffer.nbytes:
+                raise CheckpointError(f"{self.path} is truncated: it ends inside {self.name}")
 
 
 @dataclass(frozen=True)
@@ -75,3 +90,34 @@ class DerivedTensor(StoredTensor):
 
     def read(self, rows: slice = slice(None)) -> torch.Tensor:
         return self.reader(rows)
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryTensor(StoredTensor):
+    """A tensor that was never written to a file."""
+
+    tensor: torch.Tensor
+
+    @staticmethod
+    def of(name: str, tensor: torch.Tensor) -> MemoryTensor:
+        return MemoryTensor(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor)
+
+    def read(self, rows: slice = slice(None)) -> torch.Tensor:
+        return (self.tensor[rows] if self.shape else self.tensor).to("cpu", copy=True)
+
+
+def as_bits(tensor: torch.Tensor) -> np.ndarray:
+    """A tensor's bits as unsigned integers, which NumPy can hold for every dtype."""
+    import torch
+
+    return tensor.detach().cpu().view(getattr(torch, f"uint{8 * tensor.element_size()}")).numpy()
+
+
+def from_bits(bits: np.ndarray, dtype: str) -> torch.Tensor:
+    """The inverse of `as_bits`. The last axis is reinterpreted if the widths differ."""
+    import numpy as np
+    import torch
+
+    return torch.from_numpy(np.require(bits, requirements="CW").view(f"u{ITEM_SIZES[dtype]}")).view(
+        getattr(torch, dtype)
+    )

@@ -1,0 +1,6 @@
+"""One reader for each format. Recognising a checkpoint's modules does not import torch."""
+
+from quant_methods.formats.finding import find_weights
+from quant_methods.formats.stored import StoredWeight
+
+__all__ = ["StoredWeight", "find_weights"]

@@ -1,0 +1,62 @@
+import json
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from quant_methods.checkpoint import Checkpoint, open_checkpoint
+from quant_methods.checkpoint.tensors import MemoryTensor
+from quant_methods.formats import find_weights
+from quant_methods.kernels import ops
+from tests.corpus import corpus_folder
+
+
+def dense(weight):
+    return ops.dequantize(weight.data, weight.layout, torch.float32)
+
+
+def raw(tensor):
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+def assert_round_trip(stored, weight):
+    saved = stored.save(weight)
+    assert saved.keys() == stored.tensors.keys()
+    for key, tensor in stored.tensors.items():
+        source = tensor.read()
+        assert (saved[key].dtype, saved[key].shape) == (source.dtype, source.shape), key
+        assert torch.equal(raw(saved[key]), raw(source)), key
+
+
+def in_memory(tensors, quantization, config=None):
+    return Checkpoint(config or {}, quantization, {key: MemoryTensor.of(key, value) for key, value in tensors.items()})
+
+
+def read_layer(tensors, quantization, name="layer", config=None):
+    """The dense weight of one module, given its tensors by suffix. It must also save back unchanged."""
+    checkpoint = in_memory({f"{name}.{suffix}": tensor for suffix, tensor in tensors.items()}, quantization, config)
+    stored = find_weights(checkpoint)[name]
+    weight = stored.load()
+    assert_round_trip(stored, weight)
+    return dense(weight)
+
+
+def load_all(folder):
+    return {name: stored.load() for name, stored in find_weights(open_checkpoint(folder)).items()}
+
+
+def copy_of(name, folder):
+    shutil.copytree(corpus_folder(name), folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("expected"))
+    return folder
+
+
+def edit_json(path, change):
+    document = json.loads(path.read_text())
+    change(document)
+    path.write_text(json.dumps(document))
+
+
+def edit_tensors(folder, change):
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, folder / "model.safetensors")
