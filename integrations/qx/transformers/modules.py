@@ -154,7 +154,8 @@ def pack(module: Any, layout: Layout, exact: bool, dtype_source: DtypeSource) ->
     del module.weight
     module.__class__ = packed_class(module.__class__)
     module.packed, module.layout, module.exact, module.dtype_source = placeholder(layout), layout, exact, dtype_source
-    module._is_hf_initialized = True  # or transformers would write random values through the view
+    # Spared from initialisation, unless that is what fills a buffer, such as the scale of Gemma's embedding.
+    module._is_hf_initialized = not module._buffers
 
 
 def matrix_shape(module: nn.Module) -> tuple[int, int] | None:

@@ -26,6 +26,7 @@ class WeightView(torch.Tensor):
     transposed: bool  # relative to [out, in]
     stored_transposed: bool  # how the dense module holds it
     _is_param = True  # passes for an nn.Parameter, which `tie_weights` demands
+    _is_hf_initialized = True  # or a parent, such as GPT-2's attention, would write random values through it
 
     @staticmethod
     def __new__(cls, owner: PackedModule, transposed: bool) -> WeightView:
