@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from quant_methods.kernels import cpu
+
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -11,3 +13,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=cpu.ISAS)
+def isa(request, monkeypatch):
+    """Runs a test on each instruction set that this CPU has."""
+    monkeypatch.setattr(cpu, "isa", cpu.ISAS.index(request.param))
+    return request.param

@@ -19,7 +19,7 @@ from quant_methods.kernels import reference
 from quant_methods.kernels.backends import backend
 from quant_methods.kernels.reference.experts import ACTIVATIONS
 from quant_methods.weights.layout import Layout
-from quant_methods.weights.packed import PackedWeight
+from quant_methods.weights.packed import PackedWeight, check_bytes
 
 ALWAYS_EXACT = os.environ.get("QX_EXACT", "0").lower() not in ("", "0", "false", "no", "off")
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -99,16 +99,12 @@ def _needs_dispatcher(x: Tensor) -> bool:
 def _check(x: Tensor, width: int, data: Tensor, layout: Layout, bias: Tensor | None = None) -> None:
     if x.dtype not in FLOATS or not x.ndim or x.shape[-1] != width:
         raise ValueError(f"expected rows of {width} float32, bfloat16 or float16, got {x.dtype} {list(x.shape)}")
-    _check_weight(data, layout, x.device)
-    if bias is not None and (bias.shape != (layout.out_features,) or bias.device != x.device):
-        raise ValueError(f"a bias {list(bias.shape)} on {bias.device} does not fit {layout.out_features} on {x.device}")
-
-
-def _check_weight(data: Tensor, layout: Layout, device: torch.device) -> None:
-    if data.dtype is not torch.uint8 or data.shape != (layout.nbytes,) or not data.is_contiguous():
-        raise ValueError(f"expected {layout.nbytes} contiguous packed bytes, got {data.dtype} {list(data.shape)}")
-    if data.device != device:
-        raise ValueError(f"the packed weight is on {data.device}, and its input on {device}")
+    check_bytes(data, layout, x.device)
+    if bias is not None and (
+        bias.shape != (layout.out_features,) or bias.device != x.device or bias.dtype not in FLOATS
+    ):
+        found = f"{bias.dtype} {list(bias.shape)} on {bias.device}"
+        raise ValueError(f"expected a float bias of {layout.out_features} on {x.device}, got {found}")
 
 
 def _linear(x: Tensor, data: Tensor, key: str, bias: Tensor | None, exact: bool) -> Tensor:
@@ -135,13 +131,13 @@ def _lookup(ids: Tensor, data: Tensor, key: str, dtype: torch.dtype) -> Tensor:
     layout = Layout.from_key(key)
     if ids.dtype not in (torch.int64, torch.int32):
         raise ValueError(f"ids must be int64 or int32, not {ids.dtype}")
-    _check_weight(data, layout, ids.device)
+    check_bytes(data, layout, ids.device)
     return backend(ids.device.type).lookup(ids, data, layout, dtype)
 
 
 def _dequantize(data: Tensor, key: str, dtype: torch.dtype) -> Tensor:
     layout = Layout.from_key(key)
-    _check_weight(data, layout, data.device)
+    check_bytes(data, layout, data.device)
     return backend(data.device.type).dequantize(data, layout, dtype)
 
 

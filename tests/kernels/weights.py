@@ -40,7 +40,7 @@ def kinds(rows=72, columns=512):
             Grouped(rows, columns, 4, 128, zero=None), input_scale_dtype="float16", rotation_rounds=3, rotation_span=128
         ),
         "mix": Part(Grouped(rows, 384, 4, 32, zero=8), input_hadamard=32, mix_order=12, permuted=True),
-        "wide-hadamard": Part(Grouped(rows, columns, 4, 32, zero=8), input_hadamard=512),
+        "wide-hadamard": Part(Grouped(rows, columns, 4, 32, zero=8), input_hadamard=columns & -columns),
         "row-trellis": Part(RowTrellis(rows, columns, 5), 0, columns - 9, "float16", input_hadamard=256),
         "padded-trellis": Part(Trellis(padded, columns, 8, "mul1"), 3, columns - 70, out_features=rows - 1, **EXL3),
     }

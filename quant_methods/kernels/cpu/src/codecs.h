@@ -1,0 +1,138 @@
+// Codecs read one chunk of one vector of a strip's rows as eight quads, with a code in each byte.
+#pragma once
+#include "floats.h"
+
+namespace qx {
+namespace {
+
+enum Meaning { INTEGER, NIBBLE, FLOAT_E4M3, FLOAT_E5M2 };  // of a code; a nibble selects from the part's table
+constexpr uint32_t EACH_BYTE = 0x01010101;
+
+template <int WIDTH, Meaning M = INTEGER> struct Planes {
+  static constexpr Meaning MEANING = M;
+  static constexpr int BITS = M == INTEGER ? WIDTH : 8, CHUNK_BYTES = WIDTH * WORD_ROW;
+  const uint8_t* codes;
+  Planes(Weight weight, int strip) : codes(weight.at(weight.part->codes, strip)) {}
+
+  INLINE void prefetch_ahead(int chunk) const { prefetch(codes + chunk * CHUNK_BYTES + PREFETCH_BYTES, CHUNK_BYTES); }
+  INLINE void read(int chunk, int lane, U32* quads) const {
+    const uint8_t* words = codes + chunk * CHUNK_BYTES + 4 * lane;
+    UNROLL for (int quad = 0; quad < 8; quad++) {
+      quads[quad] = U32{};
+      UNROLL for (int width = 8; width; width /= 2) {
+        if (!(WIDTH & width)) continue;
+        const int low = WIDTH & -2 * width, shift = quad / width * width - low;
+        const U32 word = load<U32>(words + (low + quad % width) * WORD_ROW);
+        quads[quad] |= (shift >= 0 ? word >> shift : word << -shift) & EACH_BYTE * ((1 << width) - 1) << low;
+      }
+    }
+  }
+};
+
+struct Ternary {
+  static constexpr Meaning MEANING = INTEGER;
+  static constexpr int BITS = 2;
+  const uint8_t* codes;
+  Ternary(Weight weight, int strip) : codes(weight.at(weight.part->codes, strip)) {}
+
+  INLINE void prefetch_ahead(int chunk) const { prefetch(codes + chunk * 8 / 5 * WORD_ROW + PREFETCH_BYTES, 128); }
+  INLINE void read(int chunk, int lane, U32* quads) const {
+    static constexpr uint16_t powers[] = {1, 3, 9, 27, 81};
+    UNROLL for (unsigned quad = 0; quad < 8; quad++) {
+      const unsigned index = 8 * chunk + quad;
+      const U16 word = load<U16>(codes + index / 5 * WORD_ROW + 4 * lane);
+      const U16 even = (word * powers[index % 5] & 0xFF) * 3, odd = ((word >> 8) * powers[index % 5] & 0xFF) * 3;
+      quads[quad] = (U32)(even >> 8 | (odd & 0xFF00));
+    }
+  }
+};
+
+// An entry of the grid holds WIDTH nibbles, and its index has HIGH bits beyond the low byte.
+template <int WIDTH, int HIGH, bool SIGNED = true> struct Grid {
+  static constexpr Meaning MEANING = NIBBLE;
+  static constexpr int BITS = 8, ENTRIES = CHUNK / WIDTH;
+  const uint8_t *codes, *high_codes, *signs;
+  const int32_t* grid;
+  Grid(Weight weight, int strip)
+      : codes(weight.at(weight.part->codes, strip)), high_codes(weight.at(weight.part->high_codes, strip)),
+        signs(weight.at(weight.part->signs, strip)), grid(weight.part->grid) {}
+
+  INLINE void prefetch_ahead(int chunk) const {
+    prefetch(codes + chunk * ENTRIES * STRIP + PREFETCH_BYTES / 2, ENTRIES * STRIP);
+    if (SIGNED) prefetch(signs + chunk * WORD_ROW + PREFETCH_BYTES / 2, WORD_ROW);
+  }
+  INLINE void read(int chunk, int lane, U32* quads) const {
+    UNROLL for (int entry = 0; entry < ENTRIES; entry++) {
+      U32 index = load<U32>(codes + (chunk * ENTRIES + entry / 4 * 4) * STRIP + 4 * lane) >> entry % 4 * 8 & 0xFF;
+      const unsigned bit = (chunk * ENTRIES + entry) * HIGH;
+      if (HIGH) index |= (load_bytes(high_codes + bit / 8 * STRIP + lane) >> bit % 8 & ((1 << HIGH) - 1)) << 8;
+      const U32 nibbles = gather(grid, index);
+      if (WIDTH == 4) quads[entry] = nibbles;
+      else quads[2 * entry] = nibbles & 15 * EACH_BYTE, quads[2 * entry + 1] = nibbles >> 4 & 15 * EACH_BYTE;
+    }
+    if (!SIGNED) return;
+    const U32 word = load<U32>(signs + chunk * WORD_ROW + 4 * lane);
+    UNROLL for (int quad = 0; quad < 8; quad++)
+      quads[quad] |= (quad < 3 ? word << (3 - quad) : word >> (quad - 3)) & 8 * EACH_BYTE;
+  }
+};
+
+template <class T> struct Tag { using Type = T; };
+
+// Calls use(Tag<the part's codec>).
+template <class Use> INLINE auto with_codec(const Part& part, Use use) {
+  switch (part.codec) {
+    case PLANES_1: return use(Tag<Planes<1>>());
+    case PLANES_2: return use(Tag<Planes<2>>());
+    case PLANES_3: return use(Tag<Planes<3>>());
+    case PLANES_4: return use(Tag<Planes<4>>());
+    case PLANES_5: return use(Tag<Planes<5>>());
+    case PLANES_6: return use(Tag<Planes<6>>());
+    case PLANES_7: return use(Tag<Planes<7>>());
+    case PLANES_8: return use(Tag<Planes<8>>());
+    case TERNARY: return use(Tag<Ternary>());
+    case TABLE: return use(Tag<Planes<4, NIBBLE>>());
+    case IQ1_S: return use(Tag<Grid<8, 4, false>>());
+    case IQ2_XXS: return use(Tag<Grid<8, 0>>());
+    case IQ2_XS: return use(Tag<Grid<8, 1>>());
+    case IQ2_S: return use(Tag<Grid<8, 2>>());
+    case IQ3_XXS: return use(Tag<Grid<4, 0>>());
+    case IQ3_S: return use(Tag<Grid<4, 1>>());
+    case E4M3: return use(Tag<Planes<8, FLOAT_E4M3>>());
+    default: return use(Tag<Planes<8, FLOAT_E5M2>>());
+  }
+}
+
+// The scales, zeros and minimums of one strip.
+struct Groups {
+  const Part& part;
+  const uint8_t *scales, *subscales, *zeros, *minimums, *subminimums;
+  Groups(Weight weight, int strip)
+      : part(*weight.part), scales(weight.at(part.scales, strip)), subscales(weight.at(part.subscales, strip)),
+        zeros(weight.at(part.zeros, strip)), minimums(weight.at(part.minimums, strip)),
+        subminimums(weight.at(part.subminimums, strip)) {}
+
+  static INLINE F32 narrow(const uint8_t* values, int bits, unsigned group, int lane) {
+    if (bits == 8) return to_float(load_bytes(values + group * STRIP + lane));
+    return to_float(load_bytes(values + group * bits / 8 * STRIP + lane) >> group * bits % 8 & ((1 << bits) - 1));
+  }
+  INLINE F32 outer(const uint8_t* values, int group, int lane) const {
+    return load_floats(values, (group >> part.span_shift) * STRIP + lane, part.dtype);
+  }
+  INLINE F32 scale(int group, int lane) const {
+    const F32 whole = outer(scales, group, lane);
+    if (!part.subscale_bits) return whole;
+    return whole * (narrow(subscales, part.subscale_bits, group, lane) * part.subscale_step + part.subscale_base);
+  }
+  INLINE F32 zero(int group, int lane) const {
+    return part.zero_bits ? narrow(zeros, part.zero_bits, group, lane) : splat(part.zero);
+  }
+  INLINE F32 minimum(int group, int lane) const {
+    if (!part.minimums.present()) return F32{};
+    const F32 whole = outer(minimums, group, lane);
+    return part.subscale_bits ? whole * narrow(subminimums, part.subscale_bits, group, lane) : whole;
+  }
+};
+
+}  // namespace
+}  // namespace qx

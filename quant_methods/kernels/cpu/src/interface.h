@@ -1,0 +1,86 @@
+// What the Python module and the kernels of each instruction set share. weights/packing.py describes the bytes.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+
+namespace qx {
+
+// Each enum follows the order of the names in plan.py.
+enum Dtype { FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E4M3, FLOAT8_E8M0 };
+enum Codec {
+  PLANES_1, PLANES_2, PLANES_3, PLANES_4, PLANES_5, PLANES_6, PLANES_7, PLANES_8, TERNARY,
+  TABLE, IQ1_S, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, E4M3, E5M2,
+  TRELLIS_3INST, TRELLIS_MCG, TRELLIS_MUL1, DENSE,
+};
+
+#define QX_SECTIONS(X)                                                                                        \
+  X(codes) X(high_codes) X(signs) X(scales) X(subscales) X(zeros) X(minimums) X(subminimums) X(groups)        \
+  X(tiles) X(values) X(input_scales) X(pairs) X(angles) X(mix) X(order) X(output_scales)
+#define QX_INTEGERS(X)                                                                                        \
+  X(codec) X(rows) X(columns) X(in_start) X(in_features) X(out_start) X(out_features) X(first_output)         \
+  X(dtype) X(group_size) X(group_count) X(span_shift) X(subscale_bits) X(zero_bits) X(half_bits) X(step)      \
+  X(input_scale_dtype) X(rotation_rounds) X(rotation_span) X(angle_dtype) X(input_hadamard) X(mix_order)      \
+  X(output_hadamard) X(output_scale_dtype)
+#define QX_FLOATS(X) X(zero) X(subscale_step) X(subscale_base) X(table_unit)
+
+struct Section {
+  int64_t offset = -1;  // from the start of the whole weight
+  int64_t stride = 0;   // bytes a strip
+  bool present() const { return offset >= 0; }
+};
+
+// One part of a layout. `step` is the columns, 32 or 16, that always lie in one group; 0 if not even 16 do.
+struct Part {
+#define X(name) Section name;
+  QX_SECTIONS(X)
+#undef X
+#define X(name) int name;
+  QX_INTEGERS(X)
+#undef X
+#define X(name) float name;
+  QX_FLOATS(X)
+#undef X
+  float table[16];
+  int8_t rounded_table[16];  // times table_unit
+  const int32_t* grid;
+};
+
+struct Weight {
+  const Part* part;
+  const uint8_t* data;
+  const uint8_t* at(const Section& section, int64_t strip = 0) const {
+    return data + section.offset + strip * section.stride;
+  }
+};
+
+// out[:, first_output : first_output + out_features] = x @ weight.T + bias
+struct Product {
+  Weight weight;
+  const uint8_t* x;
+  int64_t rows;
+  const uint8_t* bias;  // of the whole layer, or null
+  uint8_t* out;
+  int64_t out_stride;  // in values
+};
+
+struct Options {
+  int dtype, bias_dtype, threads;
+  bool exact;
+};
+
+// Each returns false if it ran out of memory.
+struct Kernels {
+  bool (*multiply)(const Product* products, size_t count, const Options& options);
+  // Rows of the bare matrix from a multiple of 32, transposed: out is [columns, rows rounded up to 32].
+  bool (*decode)(Weight weight, int first_row, int rows, uint8_t* out, const Options& options);
+  // The ids are in range, and the part has no transform.
+  bool (*lookup)(Weight weight, const int64_t* ids, int64_t count, uint8_t* out, const Options& options);
+};
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+
+// Calls work(context, thread) on up to `threads` of torch's threads.
+void parallel(int threads, void (*work)(void*, int), void* context);
+// Aligned memory that belongs to the calling thread until it next asks; null if there is none.
+uint8_t* scratch(size_t bytes);
+
+}  // namespace qx

@@ -1,0 +1,100 @@
+// A block of rows times one part: the choice of kernel, and its two phases.
+#pragma once
+#include "dense.h"
+#include "grouped_int8.h"
+#include "panels.h"
+#include "transforms.h"
+
+namespace qx {
+namespace {
+
+constexpr int JOB_ROWS = 128;       // whose sums for one tile fill half of a level-1 cache
+constexpr int SHORT_PANEL_ROWS = 8;  // from here on, rounding a panel to int16 pays
+
+using OneRow = void (*)(Weight, int tile, const float* x, float* out);
+using Mul1OneRow = void (*)(Weight, int tile, const Int16Chunk* x, float* out);
+
+template <int CODEC> OneRow trellis_one_row_of(const Part& part) {
+  return with_rate(part, [](auto rate) -> OneRow { return trellis_one_row<CODEC, decltype(rate)::HALF_BITS>; });
+}
+
+// Null if the part has to go through a panel.
+inline OneRow one_row_of(const Part& part, bool exact) {
+  if (part.codec == TRELLIS_3INST && !exact) return trellis_one_row_of<TRELLIS_3INST>(part);
+  if (part.codec == TRELLIS_MCG && !exact) return trellis_one_row_of<TRELLIS_MCG>(part);
+  if (!part.step || part.minimums.present()) return nullptr;
+  return with_codec(part, [](auto tag) -> OneRow { return grouped_one_row<typename decltype(tag)::Type>; });
+}
+
+struct Job {
+  enum Form { FLOATS, INT16, INT8 };  // of the activations
+  const Product* product;
+  int64_t first_row;
+  int rows, chunks, width;  // `width` outputs make one task
+  Form form;
+  bool exact;
+  uint8_t* inputs;
+
+  Job() = default;
+  Job(const Product& whole, int64_t first, int count, const Options& options)
+      : product(&whole), first_row(first), rows(count), chunks(chunks_of(part())),
+        width(max(TILE, part().output_hadamard)), form(FLOATS), exact(options.exact || options.dtype == FLOAT32) {
+#if QX_INT8
+    if (exact || part().codec == DENSE) return;
+    if (fits_int8(part())) form = INT8;
+    else if (rows >= SHORT_PANEL_ROWS || (rows == 1 && part().codec == TRELLIS_MUL1)) form = INT16;
+#endif
+  }
+
+  const Part& part() const { return *product->weight.part; }
+  int tasks() const { return ceil_div(part().rows, width); }
+  int64_t stride() const { return chunks * CHUNK + 16; }  // rows a power of two apart would share cache sets
+  size_t chunk_slots() const { return round_up(chunks, SPAN) * rows; }
+  Residue* residues() const { return reinterpret_cast<Residue*>(inputs + chunk_slots() * sizeof(Int8Chunk)); }
+  size_t input_bytes() const {
+    if (form == INT8) return chunk_slots() * sizeof(Int8Chunk) + rows * residue_capacity(chunks) * sizeof(Residue);
+    return form == INT16 ? chunk_slots() * sizeof(Int16Chunk) : rows * stride() * sizeof(float);
+  }
+  size_t thread_floats() const { return max<size_t>(2 * stride(), size_t(rows + 2) * width); }
+
+  void prepare(int row, const Options& options, float* buffer) const {
+    const uint8_t* input = product->x + (first_row + row) * part().in_features * size_of(options.dtype);
+    float* const x = transform_input(product->weight, input, options.dtype, buffer, buffer + stride());
+    if (form == FLOATS) std::memcpy(inputs + row * stride() * sizeof(float), x, chunks * CHUNK * sizeof(float));
+    if (form == INT16) round_to_int16(x, chunks, rows, row, reinterpret_cast<Int16Chunk*>(inputs));
+#if QX_INT8
+    if (form == INT8)
+      round_to_int8(x, chunks, rows, row, part().step, sum_factor(part()), reinterpret_cast<Int8Chunk*>(inputs),
+                    residues() + row * residue_capacity(chunks), x == buffer ? buffer + stride() : buffer);
+#endif
+  }
+
+  void multiply_tile(int tile, float* out) const {
+    const Weight weight = product->weight;
+#if QX_INT8
+    if (form == INT8)
+      return multiply_int8(int8_kernel(part()), weight, tile, reinterpret_cast<Int8Chunk*>(inputs), residues(), rows, out);
+    if (const auto* x = reinterpret_cast<Int16Chunk*>(inputs); form == INT16) {
+      if (rows > 1) return multiply_short_panels(decoder_of(part(), exact), weight, tile, x, rows, out);
+      return with_rate(part(), [](auto rate) -> Mul1OneRow { return mul1_one_row<decltype(rate)::HALF_BITS>; })(weight, tile, x, out);
+    }
+#endif
+    const auto* x = reinterpret_cast<float*>(inputs);
+    if (part().codec == DENSE) return multiply_dense(weight, tile, x, stride(), rows, out);
+    if (const OneRow one_row = rows == 1 ? one_row_of(part(), exact) : nullptr) return one_row(weight, tile, x, out);
+    multiply_float_panels(decoder_of(part(), exact), weight, tile, x, stride(), rows, out);
+  }
+
+  void compute(int task, const Options& options, float* buffer) const {
+    const int first = task * width, count = min(width, part().rows - first), tiles = ceil_div(count, TILE);
+    float *const y = buffer + rows * width, *const spare = y + width;
+    for (int i = 0; i < tiles; i++) multiply_tile(first / TILE + i, buffer + i * rows * TILE);
+    for (int row = 0; row < rows; row++) {
+      for (int i = 0; i < tiles; i++) std::memcpy(y + i * TILE, buffer + (i * rows + row) * TILE, TILE * sizeof(float));
+      finish_output(*product, options, first_row + row, first, count, y, spare);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace qx

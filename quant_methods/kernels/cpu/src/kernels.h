@@ -1,0 +1,115 @@
+// The entry points, and how their work is shared among threads. Each isa_*.cpp compiles this for its instruction set.
+#pragma once
+#include "job.h"
+
+namespace qx {
+namespace {
+
+constexpr int64_t WEIGHTS_PER_THREAD = 1 << 16, INPUTS_PER_THREAD = 1 << 13;  // less is not worth waking one for
+constexpr int BATCH_JOBS = 64;
+constexpr size_t BATCH_BYTES = 1 << 19;  // of prepared activations, which should stay in cache
+
+// Calls work(index, thread) for each index. Threads claim ever shorter runs: long ones stream well from memory, and
+// short ones let all finish together.
+template <class Work> void for_each(int64_t count, int64_t useful_threads, int threads, Work work) {
+  struct Shared {
+    Work& work;
+    int64_t count, next;
+    int threads;
+  } shared{work, count, 0, min(count, useful_threads) > 1 ? threads : 1};
+  const auto run = [](void* context, int thread) {
+    Shared& all = *static_cast<Shared*>(context);
+    for (;;) {
+      const int64_t length = max<int64_t>(1, (all.count - __atomic_load_n(&all.next, __ATOMIC_RELAXED)) / (2 * all.threads));
+      const int64_t first = __atomic_fetch_add(&all.next, length, __ATOMIC_RELAXED);
+      if (first >= all.count) return;
+      for (int64_t index = first; index < min(first + length, all.count); index++) all.work(index, thread);
+    }
+  };
+  parallel(shared.threads, run, &shared);
+}
+
+inline bool run_batch(Job* jobs, int count, const Options& options) {
+  size_t input_bytes = 0, thread_floats = 0;
+  int64_t rows = 0, tasks = 0, inputs = 0, weights = 0;
+  for (const Job* job = jobs; job < jobs + count; job++) {
+    input_bytes += round_up(job->input_bytes(), 64);
+    thread_floats = max<size_t>(thread_floats, round_up(job->thread_floats(), 32));
+    rows += job->rows, tasks += job->tasks();
+    inputs += int64_t{job->rows} * job->part().columns;
+    weights += int64_t{job->rows} * job->part().columns * job->part().rows;
+  }
+  uint8_t* memory = scratch(input_bytes + options.threads * thread_floats * sizeof(float));
+  if (!memory) return false;
+  for (Job* job = jobs; job < jobs + count; job++) job->inputs = memory, memory += round_up(job->input_bytes(), 64);
+  float* const buffers = reinterpret_cast<float*>(memory);
+
+  for_each(rows, inputs / INPUTS_PER_THREAD, options.threads, [&](int64_t row, int thread) {
+    const Job* job = jobs;
+    while (row >= job->rows) row -= job++->rows;
+    job->prepare(row, options, buffers + thread * thread_floats);
+  });
+  for_each(tasks, weights / WEIGHTS_PER_THREAD, options.threads, [&](int64_t task, int thread) {
+    const Job* job = jobs;
+    while (task >= job->tasks()) task -= job++->tasks();
+    job->compute(task, options, buffers + thread * thread_floats);
+  });
+  return true;
+}
+
+bool multiply(const Product* products, size_t count, const Options& options) {
+  Job jobs[BATCH_JOBS];
+  int batched = 0;
+  size_t bytes = 0;
+  for (const Product* product = products; product < products + count; product++) {
+    const int64_t step = round_up(ceil_div(product->rows, max<int64_t>(1, ceil_div(product->rows, JOB_ROWS))), 4);
+    for (int64_t row = 0; row < product->rows; row += step) {
+      jobs[batched] = Job(*product, row, min(step, product->rows - row), options);
+      bytes += jobs[batched++].input_bytes();
+      if (batched < BATCH_JOBS && bytes < BATCH_BYTES * max(1, options.threads / 4)) continue;
+      if (!run_batch(jobs, batched, options)) return false;
+      batched = bytes = 0;
+    }
+  }
+  return !batched || run_batch(jobs, batched, options);
+}
+
+// Calls use(column, the tile's 32 values in it) for each column.
+template <class Use> INLINE void visit_columns(Weight weight, int tile, int first_chunk, int end_chunk, Use use) {
+  const Decoder decode = decoder_of(*weight.part, true);
+  alignas(64) float panel[PANEL_CHUNKS * CHUNK * TILE];
+  for (int first = first_chunk; first < end_chunk; first += PANEL_CHUNKS) {
+    const int count = min(PANEL_CHUNKS, end_chunk - first);
+    decode(weight, tile, first, count, panel);
+    for (int i = 0; i < min(count * CHUNK, weight.part->columns - first * CHUNK); i++) use(first * CHUNK + i, panel + i * TILE);
+  }
+}
+
+bool decode(Weight weight, int first_row, int rows, uint8_t* out, const Options& options) {
+  const int tiles = ceil_div(rows, TILE), chunks = chunks_of(*weight.part);
+  const int64_t weights = int64_t{rows} * weight.part->columns;
+  for_each(ceil_div(chunks, PANEL_CHUNKS) * tiles, weights / WEIGHTS_PER_THREAD, options.threads, [&](int64_t index, int) {
+    const int tile = index % tiles, first = index / tiles * PANEL_CHUNKS;
+    visit_columns(weight, first_row / TILE + tile, first, min(first + PANEL_CHUNKS, chunks), [&](int64_t column, const float* values) {
+      UNROLL for (int lane = 0; lane < TILE; lane += LANES)
+        store_floats(out, (column * tiles + tile) * TILE + lane, options.dtype, load<F32>(values + lane));
+    });
+  });
+  return true;
+}
+
+bool lookup(Weight weight, const int64_t* ids, int64_t count, uint8_t* out, const Options& options) {
+  const Part& part = *weight.part;
+  float* const buffers = reinterpret_cast<float*>(scratch(size_t(options.threads) * part.columns * sizeof(float)));
+  if (!buffers) return false;
+  for_each(count, count / 2, options.threads, [&](int64_t index, int thread) {
+    const int row = ids[index] + part.out_start;
+    float* const found = buffers + int64_t{thread} * part.columns;
+    visit_columns(weight, row / TILE, 0, chunks_of(part), [&](int column, const float* values) { found[column] = values[row % TILE]; });
+    write_floats(out + index * part.in_features * size_of(options.dtype), found + part.in_start, options.dtype, part.in_features);
+  });
+  return true;
+}
+
+}  // namespace
+}  // namespace qx
