@@ -38,7 +38,7 @@ def cache_root() -> Path:
 
 def source() -> Path:
     """The root of llama.cpp's source tree."""
-    return _cached(f"llama.cpp-{VERSION}", _fetch_source)
+    return cached(f"llama.cpp-{VERSION}", _fetch_source)
 
 
 def tool(name: str) -> Path:
@@ -72,11 +72,11 @@ def smollm2_gguf(type: str) -> Path:
     """SmolLM2-135M-Instruct as BF16, or in a type of llama-quantize."""
     name = f"smollm2/SmolLM2-135M-Instruct-{type}.gguf"
     if type == "BF16":
-        return _cached(name, _convert_smollm2)
-    return _cached(name, lambda out: quantize(smollm2_gguf("BF16"), out, type))
+        return cached(name, _convert_smollm2)
+    return cached(name, lambda out: quantize(smollm2_gguf("BF16"), out, type))
 
 
-def _cached(name: str, make: Callable[[Path], object]) -> Path:
+def cached(name: str, make: Callable[[Path], object]) -> Path:
     """A file or folder of the cache. It appears whole or not at all, however many processes ask."""
     path = cache_root() / name
     path.parent.mkdir(parents=True, exist_ok=True)
