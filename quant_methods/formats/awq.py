@@ -21,7 +21,7 @@ from quant_methods.formats.affine import Affine, AffineReader
 from quant_methods.formats.bits import negated, pack_stream, pad_last, unpack_stream
 from quant_methods.formats.reader import Arrays, Blocks, Reader, Tensors
 from quant_methods.weights.layout import Part
-from quant_methods.weights.matrices import Grouped, ceil_div
+from quant_methods.weights.matrices import Grouped, ceil_div, round_up
 
 if TYPE_CHECKING:
     import torch
@@ -125,6 +125,10 @@ class GemvWeight(AffineReader):
         }
 
 
+def _pack_gemv_fast(codes: Array) -> Array:
+    return pack_stream(codes.reshape(len(codes) // 4, 4, -1, 2, 4, 8).transpose(0, 2, 1, 3, 5, 4).reshape(-1), 4)
+
+
 class GemvFastWeight(Reader):
     """Four rows alternate every 64 inputs, and within 32 inputs, position 8a + 4e + c holds input 8c + 2a + e."""
 
@@ -154,19 +158,37 @@ class GemvFastWeight(Reader):
             yield rows.start, {"codes": tiles.transpose(0, 2, 1, 3, 5, 4).reshape(-1, self.shape[1])}
 
     def encode(self, fields: Arrays) -> Arrays:
-        tiles = fields["codes"].reshape(self.shape[0] // 4, 4, -1, 2, 4, 8).transpose(0, 2, 1, 3, 5, 4)
         stored = self.tensor("scales").shape[0]
         return {
-            "qweight": pack_stream(tiles.reshape(-1), 4),
+            "qweight": _pack_gemv_fast(fields["codes"]),
             "scales": pad_last(fields["scales"], stored).T,
             self.offsets: pad_last(negated(fields["minimums"]), stored).T,
         }
 
 
-def awq_tensors(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> dict[str, torch.Tensor]:
-    """A `gemm` module's tensors by suffix, from 4-bit codes [out, in], and scales and zeros [out, groups]."""
+def awq_tensors(
+    codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, version: str = "gemm", group_size: int = 128
+) -> dict[str, torch.Tensor]:
+    """A module's tensors by suffix, from 4-bit codes [out, in], and scales and zeros [out, groups]."""
+    code_bits, zero_bits = as_bits(codes.byte()), as_bits(zeros.byte())
+    dtype = str(scales.dtype).removeprefix("torch.")
+    if version == "gemm":
+        return {
+            "qweight": from_bits(_pack_gemm(code_bits), "int32"),
+            "qzeros": from_bits(_pack_gemm(zero_bits), "int32"),
+            "scales": scales.T.cpu().contiguous(),
+        }
+    stored = round_up(scales.shape[1], 8 * max(1, 128 // group_size))
+    padded = from_bits(pad_last(as_bits(scales), stored), dtype)
+    if version == "gemv":
+        return {
+            "qweight": from_bits(pack_stream(code_bits, 4), "int32"),
+            "qzeros": from_bits(pack_stream(pad_last(zero_bits, stored), 4), "int32"),
+            "scales": padded,
+        }
+    offsets = pad_last(as_bits((-scales.float() * zeros).to(scales.dtype)), stored)
     return {
-        "qweight": from_bits(_pack_gemm(as_bits(codes.byte())), "int32"),
-        "qzeros": from_bits(_pack_gemm(as_bits(zeros.byte())), "int32"),
-        "scales": scales.T.cpu().contiguous(),
+        "qweight": from_bits(_pack_gemv_fast(code_bits), "int16").view(-1, codes.shape[1]),
+        "qzeros": from_bits(offsets, dtype).T.contiguous(),
+        "scales": padded.T.contiguous(),
     }
