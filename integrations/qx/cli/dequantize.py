@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     from quant_methods.export.dense import dense_checkpoint, read_adapter, write_tensors
     from quant_methods.export.writer import CheckpointWriter
 
-    _check_device(args.device)
+    check_device(args.device)
     adapter = read_adapter(args.adapter, source.config) if args.adapter else None
     dense = dense_checkpoint(source, args.dtype, adapter, args.device)
     nbytes = sum(tensor.nbytes for tensor in dense.tensors.values())
@@ -65,7 +65,7 @@ def save_side_files(location: Location, gguf_file: str | None, folder: Path, ada
         copy_side_files(Location(str(adapter)), folder, TOKENIZER_FILES)
 
 
-def _check_device(device: str) -> None:
+def check_device(device: str) -> None:
     import torch
 
     try:
