@@ -14,6 +14,7 @@ from quant_methods.errors import CheckpointError
 from quant_methods.export import views
 from quant_methods.export.adapter import Adapter, read_adapter
 from quant_methods.export.architecture import EMBEDDINGS, HEADS, find_module, is_conv1d, model_dtype, true_shape
+from quant_methods.export.completeness import faults
 from quant_methods.export.merging import merge
 from quant_methods.export.naming import as_transformers_reads
 from quant_methods.export.writer import Blocks, CheckpointWriter
@@ -35,6 +36,8 @@ def dense_checkpoint(
     """
     target = dtype or model_dtype(checkpoint.config)
     weights = find_weights(checkpoint)
+    if fault := next(faults(checkpoint, weights), None):  # transformers would fill a gap with random values
+        raise CheckpointError(fault)
     # A merge starts from exact values, so that the sum is rounded only once.
     dequantized = views.Dequantizer("float32" if adapter else target, torch.device(device))
     packed = {key for weight in weights.values() for key in weight.tensors}

@@ -37,8 +37,10 @@ def tiny(model_type):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1, "vocab_size": 40, "pad_token_id": 0}
     if model_type != "gpt2":
-        sizes |= {"intermediate_size": 32, "moe_intermediate_size": 16, "num_key_value_heads": 2, "head_dim": 8}
+        sizes |= {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8}
         sizes |= {"num_local_experts": 3, "num_experts_per_tok": 2}
+    if model_type == "qwen3_moe":
+        sizes["moe_intermediate_size"] = 16
     config = AutoConfig.for_model(model_type, tie_word_embeddings=True, initializer_range=0.2, **sizes)
     return AutoModelForCausalLM.from_config(config)
 

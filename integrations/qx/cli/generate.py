@@ -1,0 +1,102 @@
+"""`qx generate`: answer one prompt. The answer goes to standard output, and all else to standard error."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from quant_methods.checkpoint import find_checkpoint, open_checkpoint
+from quant_methods.checkpoint.tensors import FLOAT_DTYPES
+from qx.cli.arguments import add_model_arguments, positive_integer
+from qx.cli.terminal import plain, size
+
+if TYPE_CHECKING:
+    import torch
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--prompt", metavar="TEXT", required=True, help="the user's message; - reads standard input")
+    parser.add_argument("--max-new-tokens", metavar="N", type=positive_integer, default=256, help="(default: 256)")
+    framing = parser.add_mutually_exclusive_group()
+    framing.add_argument("--system", metavar="TEXT", help="a system message")
+    framing.add_argument("--raw", action="store_true", help="continue the prompt, without the chat template")
+    parser.add_argument("--temperature", metavar="T", type=_temperature, default=0, help="(default: 0, greedy)")
+    parser.add_argument("--seed", metavar="N", type=int, help="for sampling")
+    parser.add_argument("--adapter", metavar="PATH", help="a PEFT adapter, or a llama.cpp LoRA file")
+    parser.add_argument("--dtype", choices=FLOAT_DTYPES, help="of activations (default: the checkpoint's)")
+    parser.add_argument("--device", metavar="D", default="cpu", help="such as cuda, or auto (default: cpu)")
+    parser.add_argument("--exact", action="store_true", help="never round 16-bit activations to int8")
+
+
+def run(args: argparse.Namespace) -> None:
+    location, gguf_file = find_checkpoint(args.model, args.gguf_file, revision=args.revision)
+    open_checkpoint(location.root, gguf_file, revision=args.revision)  # a damaged one fails before the slow imports
+
+    import torch
+    from transformers import AutoModelForCausalLM, TextStreamer
+    from transformers.utils import logging
+
+    from qx import QxConfig, load_tokenizer
+
+    class PlainStreamer(TextStreamer):
+        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+            super().on_finalized_text(plain(text), stream_end)
+
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    source = {"gguf_file": gguf_file, "revision": args.revision}
+    tokenizer = load_tokenizer(location.root, **source)
+    inputs = _encode(tokenizer, args)
+    model: Any = AutoModelForCausalLM.from_pretrained(
+        location.root,
+        quantization_config=QxConfig(exact=args.exact),
+        dtype=args.dtype or "auto",
+        device_map=args.device,
+        trust_remote_code=False,
+        **source,
+    )
+    if args.adapter:
+        model.load_adapter(args.adapter)
+    if args.seed is not None:
+        torch.manual_seed(args.seed)
+    prompt_tokens = inputs["input_ids"].shape[1]
+    room = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf) - prompt_tokens
+    if room < 1:
+        raise ValueError(f"the prompt has {prompt_tokens} tokens, and the model holds {prompt_tokens + room} in all")
+
+    start = time.perf_counter()
+    output = model.generate(
+        **{name: tensor.to(model.device) for name, tensor in inputs.items()},
+        **({"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}),
+        max_new_tokens=min(args.max_new_tokens, room),
+        num_beams=1,
+        streamer=PlainStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+    )
+    count, seconds = output.shape[1] - prompt_tokens, time.perf_counter() - start
+    memory = size(model.get_memory_footprint())
+    print(f"qx: {count} tokens in {seconds:.1f} s ({count / seconds:.1f} a second); weights {memory}", file=sys.stderr)
+
+
+def _encode(tokenizer: Any, args: argparse.Namespace) -> dict[str, torch.Tensor]:
+    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
+    if tokenizer.chat_template and not args.raw:
+        chat = [{"role": "system", "content": args.system}] if args.system is not None else []
+        chat.append({"role": "user", "content": prompt})
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    elif args.system is not None:
+        raise ValueError(f"--system needs a chat template, and {args.model} has none")
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt")
+    if not inputs["input_ids"].numel():
+        raise ValueError("the prompt is empty")
+    return {name: inputs[name] for name in ("input_ids", "attention_mask") if name in inputs}
+
+
+def _temperature(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up")
+    return float(text)

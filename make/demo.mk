@@ -1,0 +1,4 @@
+.PHONY: demo
+
+demo: $(INSTALLED)
+	$(PYTHON) examples/demo.py
