@@ -25,6 +25,7 @@ def search_scales(
     layers: Sequence[tuple[Tensor, Hessian]], sources: Tensor, bits: int, group_size: int, sym: bool
 ) -> Tensor:
     """A scale for each channel of a signal that `layers` read: input k of each is the channel `sources[k]`."""
+    group_size = len(sources) if group_size == -1 else group_size
     tokens = sum(hessian.tokens for _, hessian in layers)
     magnitudes = torch.stack([hessian.mean_magnitudes() * (hessian.tokens / tokens) for _, hessian in layers]).sum(0)
     magnitudes = magnitudes.new_zeros(int(sources.max()) + 1).index_add_(0, sources, magnitudes) / sources.bincount()

@@ -15,13 +15,12 @@ from torch.nn.functional import pad
 
 from quant_methods.kernels.reference.codebooks import codebook_values
 from quant_methods.kernels.reference.transforms import hadamard
-from quant_methods.quantize.hessian import damp, feedback_factor, round_with_feedback
+from quant_methods.quantize.hessian import DAMPING, damp, feedback_factor, round_with_feedback
 from quant_methods.quantize.trellis import nearest_symbols, pack_rings, symbol_values
 from quant_methods.weights.matrices import RING
 
 SPAN = 128
 TILE = 16
-DAMPING = 0.025
 # The best RMS of Gaussian targets, as a share of the codebook's, at 1 to 8 bits: where the global search starts.
 GAUSSIAN_GAINS = (1.1, 0.98, 0.94, 0.87, 0.84, 0.8, 0.77, 0.75)
 GAIN_STEP = 1.1

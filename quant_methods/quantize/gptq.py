@@ -5,10 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from quant_methods.quantize.hessian import damp, feedback_factor, round_with_feedback
+from quant_methods.quantize.hessian import DAMPING, damp, feedback_factor, round_with_feedback
 from quant_methods.quantize.rtn import Rounded, fit_grid, nearest_codes, split_groups
-
-DAMPING = 0.025
 
 
 def quantize_gptq(

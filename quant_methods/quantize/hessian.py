@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+DAMPING = 0.025  # added to the diagonal, as a share of its mean
 BAND = 256  # rows of a Hessian that one product fills
 BATCH = 128  # inputs whose feedback from all earlier ones takes one product
 

@@ -19,6 +19,9 @@ COMMANDS = {
     "generate": "answer a prompt with a quantized model",
     "inspect": "show a checkpoint's format, size and faults, from its headers",
     "dequantize": "write any checkpoint as dense safetensors",
+    "quantize": "make an EXL3, GPTQ or AWQ checkpoint",
+    "convert": "repack a quantized checkpoint in another format, changing no weight",
+    "eval": "compare the size and quality of checkpoints of one model",
     "doctor": "show versions, plugins and kernels, and check the kernels",
 }
 

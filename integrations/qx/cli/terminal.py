@@ -13,7 +13,13 @@ from rich.console import Console
 # C0 and C1 controls but tab and newline, the overrides that reorder text, and surrogates, which cannot be encoded.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LONGEST_ERROR = 2000
-_EXTRAS = {"transformers": "transformers", "accelerate": "transformers", "jinja2": "transformers", "peft": "peft"}
+_EXTRAS = {
+    "transformers": "transformers",
+    "accelerate": "transformers",
+    "jinja2": "transformers",
+    "peft": "peft",
+    "matplotlib": "plot",
+}
 
 
 def plain(text: object) -> str:

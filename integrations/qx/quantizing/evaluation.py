@@ -1,0 +1,114 @@
+"""How far models' predictions lie from a reference's, on a text that is read a row at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from quant_methods.checkpoint import open_checkpoint
+from quant_methods.checkpoint.contents import Checkpoint
+from qx.quantizing.text import token_rows
+from qx.transformers import QxConfig
+from qx.transformers.tokenizer import load_tokenizer
+
+POSITIONS = 32  # whose probabilities are compared at a time
+
+
+class Score(NamedTuple):
+    model: str
+    size: int  # bytes of all tensors
+    bits: float  # a weight, outside the embeddings and the head
+    perplexity: float
+    kl_divergence: float  # mean over tokens of KL(reference || model), in nats
+    top_token_agreement: float  # the share of positions at which both have the same likeliest token
+    tokens: int
+
+
+def load_model(path: str | Path, dtype: torch.dtype | str, device: str, **options: Any) -> Any:
+    """Any checkpoint, packed if it is stored so."""
+    return AutoModelForCausalLM.from_pretrained(
+        path, quantization_config=QxConfig(), dtype=dtype, device_map=device, trust_remote_code=False, **options
+    )
+
+
+@torch.no_grad()
+def evaluate(
+    models: Sequence[str | Path],
+    reference: str | Path,
+    text: str | Path,
+    *,
+    row_length: int = 512,
+    max_tokens: int | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: str = "cpu",
+    progress: Callable[[int], None] = lambda tokens: None,
+) -> list[Score]:
+    """The scores of `reference` and then of each model, over the same rows of the reference's tokens."""
+    if row_length < 2:
+        raise ValueError("a row needs at least two tokens")
+    paths, tokenizer = [reference, *models], load_tokenizer(reference)
+    checkpoints = [open_checkpoint(path) for path in paths]
+    if next(token_rows(Path(text), tokenizer, row_length), None) is None:
+        raise ValueError(f"{text} holds no text to evaluate on")
+    loaded = [load_model(path, dtype, device) for path in paths]
+    configs = [model.config.get_text_config() for model in loaded]
+    for path, config in zip(paths, configs, strict=True):
+        if config.vocab_size != configs[0].vocab_size:
+            raise ValueError(f"{path} has {config.vocab_size} tokens, and the reference {configs[0].vocab_size}")
+        row_length = min(row_length, getattr(config, "max_position_embeddings", None) or row_length)
+
+    sums, tokens = torch.zeros(len(paths), 3, dtype=torch.float64), 0
+    for row in token_rows(Path(text), tokenizer, row_length):
+        ids = torch.tensor(row if max_tokens is None else row[: max_tokens - tokens + 1], device=device)
+        for index, model in enumerate(loaded):
+            logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0]
+            if index == 0:
+                wanted = logits
+            sums[index] += _compare(logits, wanted, ids[1:])
+            if not sums[index].isfinite().all():
+                raise ValueError(f"{paths[index]} gives logits that are not finite")
+        tokens += len(ids) - 1
+        progress(tokens)
+        if tokens == max_tokens:
+            break
+
+    outer, weights = _outer_modules(loaded[0])
+    means = (sums / tokens).tolist()
+    return [
+        Score(str(path), _size(found), 8 * _size(found, outer) / weights, math.exp(loss), max(kl, 0.0), same, tokens)
+        for path, found, (loss, kl, same) in zip(paths, checkpoints, means, strict=True)
+    ]
+
+
+def _compare(logits: Tensor, wanted: Tensor, labels: Tensor) -> Tensor:
+    """Sums over positions: the loss, the divergence, and the top tokens that agree."""
+    sums = torch.zeros(3, dtype=torch.float64)
+    for ours, theirs, label in zip(*(tensor.split(POSITIONS) for tensor in (logits, wanted, labels)), strict=True):
+        ours, theirs = ours.float().log_softmax(1), theirs.float().log_softmax(1)
+        loss, same = -ours.gather(1, label[:, None]).sum(), (ours.argmax(1) == theirs.argmax(1)).sum()
+        sums += torch.stack([loss, (theirs.exp() * (theirs - ours)).sum(), same]).cpu()
+    return sums
+
+
+def _outer_modules(model: Any) -> tuple[set[str], int]:
+    """The last part of the names of the embeddings and the head, and the number of weights outside them."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    modules = dict(model.named_modules())
+    outer = {name for name, module in modules.items() if module in ends or isinstance(module, torch.nn.Embedding)}
+    weights = 0
+    for name, module in modules.items():
+        if name not in outer:
+            weights += sum(p.numel() for p in module.parameters(recurse=False) if p.is_floating_point())
+            if layout := getattr(module, "layout", None):
+                weights += layout.in_features * layout.out_features
+    return {name.rpartition(".")[2] for name in outer}, weights
+
+
+def _size(checkpoint: Checkpoint, without: set[str] | frozenset[str] = frozenset()) -> int:
+    return sum(tensor.nbytes for key, tensor in checkpoint.tensors.items() if without.isdisjoint(key.split(".")))

@@ -1,0 +1,143 @@
+"""AWQ's channel scales: multiply them into the layers that read a signal, and divide them out of what makes it.
+
+No architecture is described here. Candidates come from watching a block run, and each must prove, with random scales,
+that it leaves the block's results as they were.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from quant_methods.quantize.awq import search_scales
+from quant_methods.quantize.hessian import Hessian
+from quant_methods.quantize.layouts import Scheme
+from qx.quantizing.calibration import Call, watching
+from qx.quantizing.skeleton import Layers, Skeleton, matrix
+from qx.transformers.experts import SplitExperts
+
+TOLERANCE = 1e-4  # trial scales are powers of two, so a true fold changes next to nothing
+
+
+@dataclass
+class Fold:
+    """Input k of each reader is channel `sources[k]` of the maker's last outputs, times what no scale affects."""
+
+    maker: Any
+    readers: list[nn.Module]
+    sources: Tensor
+    offset: float = 0.0  # some norms multiply by weight + 1
+
+    def apply(self, scales: Tensor) -> None:
+        channels = matrix(self.maker)[-len(scales) :]
+        channels.copy_((channels + self.offset) / scales.view(-1, *[1] * (channels.dim() - 1)) - self.offset)
+        if getattr(self.maker, "bias", None) is not None:
+            self.maker.bias[-len(scales) :] /= scales
+        for reader in self.readers:
+            matrix(reader).mul_(scales[self.sources])
+
+
+def fold_scales(
+    skeleton: Skeleton, block: nn.Module, call: Call, layers: Layers, hessians: dict[str, Hessian], scheme: Scheme
+) -> dict[str, Tensor]:
+    """Rescale the block and its Hessians in place. Returns the tensors that changed and are to stay dense."""
+    names = {layer: name for name, layer in layers.items()}
+    changed = {}
+    for fold in list(_find_folds(block, call, skeleton.model.config.get_text_config())):
+        seen = [(matrix(reader), hessians[names[reader]]) for reader in fold.readers if names.get(reader) in hessians]
+        if not seen:
+            continue
+        scales = search_scales(seen, fold.sources, scheme.bits, scheme.group_size, scheme.sym)
+        if fold.maker.weight.dim() == 1:  # take the nearby scales that the norm's stored type can undo exactly
+            stored = _as_stored(
+                skeleton, fold.maker, "weight", (fold.maker.weight + fold.offset) / scales - fold.offset
+            )
+            exact = (fold.maker.weight + fold.offset) / (stored.float() + fold.offset)
+            scales = torch.where(exact.isfinite() & (exact > 0), exact, 1)
+        fold.apply(scales)
+        for hessian in {hessian for _, hessian in seen}:
+            hessian.divide_inputs(scales[fold.sources])
+        slots = [(fold.maker, "weight"), (fold.maker, "bias"), *((reader, "weight") for reader in fold.readers)]
+        for module, name in slots:
+            if (values := getattr(module, name, None)) is not None and (module not in names or name == "bias"):
+                changed[skeleton.key(module, name)] = stored = _as_stored(skeleton, module, name, values)
+                values.copy_(stored)
+    return changed
+
+
+def _as_stored(skeleton: Skeleton, module: nn.Module, name: str, values: Tensor) -> Tensor:
+    return values.to(getattr(torch, skeleton.tensors[skeleton.key(module, name)].dtype), copy=True)
+
+
+def _find_folds(block: nn.Module, call: Call, config: Any) -> Iterator[Fold]:
+    mixtures = [module for module in block.modules() if isinstance(module, SplitExperts)]
+    routed = {layer for mixture in mixtures for layer in mixture.modules()}
+    weighted = [m for m in block.modules() if m not in routed and isinstance(getattr(m, "weight", None), Tensor)]
+    calls: dict[Any, tuple[Any, Any]] = {}  # in the order of running
+    with watching({m: m for m in weighted + mixtures}, lambda module, x, y: calls.update({module: (x, y)})):
+        before = call.probe()
+
+    def holds(fold: Fold) -> bool:
+        generator = torch.Generator().manual_seed(0)
+        scales = 2.0 ** torch.randint(-2, 3, (int(fold.sources.max()) + 1,), generator=generator).to(before.device)
+        kept, pairs = fold.maker.weight.clone(), []
+        fold.apply(scales)
+        with watching({m: m for m in fold.readers if m in calls}, lambda m, x, y: pairs.append((calls[m][1], y))):
+            pairs.append((before, call.probe()))
+        fold.apply(1 / scales)
+        fold.maker.weight.copy_(kept)
+        firsts = ((tree_leaves(old)[0], tree_leaves(new)[0]) for old, new in pairs)
+        return all(((new - old).norm(dim=-1) <= TOLERANCE * old.norm(dim=-1)).all() for old, new in firsts)
+
+    linear = [module for module in calls if module in weighted and module.weight.dim() == 2]
+    unfed = set(linear)
+    for norm in (module for module in calls if module in weighted and module.weight.dim() == 1):
+        fed = [module for module, (x, _) in calls.items() if _is_view(x, calls[norm][1])]
+        readers = [module for module in fed if module in linear]
+        unfed -= {*readers}
+        readers += [
+            layer for module in fed if module in mixtures for layers in _experts(module) for layer in layers[:-1]
+        ]
+        if readers and all(matrix(reader).shape[1] == len(norm.weight) for reader in readers):
+            channels = torch.arange(len(norm.weight), device=before.device)
+            yield from _first(filter(holds, (Fold(norm, readers, channels, offset) for offset in (0, 1))))
+
+    for position, reader in enumerate(linear):
+        if reader in unfed:
+            options = (
+                Fold(maker, [reader], sources.to(before.device))
+                for maker in linear[max(0, position - 2) : position][::-1]
+                for sources in _source_maps(matrix(reader).shape[1], config)
+                if sources.max() < len(matrix(maker))
+            )
+            yield from _first(filter(holds, options))
+
+    # A trial would prove nothing about an expert that its row does not reach, so only the usual gate is folded.
+    for *_, up, down in (layers for mixture in mixtures if mixture.activation for layers in _experts(mixture)):
+        yield Fold(up, [down], torch.arange(down.in_features, device=before.device))
+
+
+def _first(folds: Iterator[Fold]) -> list[Fold]:
+    return [fold] if (fold := next(folds, None)) else []
+
+
+def _experts(mixture: SplitExperts) -> list[list[Any]]:
+    return [list(mixture.get_submodule(str(index)).children()) for index in range(mixture.count)]
+
+
+def _is_view(x: Any, of: Any) -> bool:
+    return torch.is_tensor(x) and torch.is_tensor(of) and x.data_ptr() == of.data_ptr()
+
+
+def _source_maps(width: int, config: Any) -> Iterator[Tensor]:
+    """Each input from a channel of its own, or from the value head that its group of query heads shares."""
+    yield torch.arange(width)
+    heads = getattr(config, "num_attention_heads", 1)
+    shared = getattr(config, "num_key_value_heads", None) or heads
+    if shared < heads and width % heads == heads % shared == 0:
+        yield torch.arange(width // heads * shared).view(shared, 1, -1).expand(-1, heads // shared, -1).flatten()

@@ -1,0 +1,144 @@
+"""Repack a quantized checkpoint in another format, with every weight as it was."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from quant_methods.checkpoint import find_checkpoint, open_checkpoint
+from quant_methods.checkpoint.gguf.writing import write_gguf
+from quant_methods.checkpoint.tensors import FLOAT_DTYPES
+from quant_methods.errors import CheckpointError
+from quant_methods.export.architecture import EMBEDDINGS, HEADS, leaf
+from quant_methods.export.dense import dense_checkpoint, write_tensors
+from quant_methods.export.side_files import copy_side_files
+from quant_methods.export.writer import MAX_SHARD_SIZE, CheckpointWriter
+from quant_methods.formats import find_weights
+from quant_methods.formats.reader import ACTIVATION_SCALES
+from quant_methods.formats.stored import StoredWeight
+from quant_methods.quantize import layouts
+from quant_methods.quantize.layouts import AWQ_VERSIONS, COMPRESSED_TENSORS, GPTQ_FORMATS, Scheme
+from quant_methods.quantize.rtn import Rounded
+from quant_methods.weights.layout import Part
+from quant_methods.weights.matrices import Grouped
+
+FORMATS = (*GPTQ_FORMATS, *AWQ_VERSIONS, COMPRESSED_TENSORS, "gguf")
+ROUNDED_OFFSETS = (
+    "GEMV_FAST stores scale x zero point rounded, so weights would move slightly (--round-offsets allows it)"
+)
+
+
+def convert(
+    model: str | Path,
+    out: str | Path,
+    format: str,
+    *,
+    round_offsets: bool = False,
+    gguf_file: str | None = None,
+    revision: str | None = None,
+    force: bool = False,
+    max_shard_size: int = MAX_SHARD_SIZE,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> None:
+    """Write `model` to the folder `out`, or as "gguf" to that file. A conversion that would change a weight is refused.
+
+    `round_offsets` lets AWQ's GEMV_FAST be the source or the result where only its rounded offsets are in the way.
+    """
+    if format not in FORMATS:
+        raise ValueError(f"the format is one of {', '.join(FORMATS)}, not {format!r}")
+    location, gguf_file = find_checkpoint(model, gguf_file, revision=revision)
+    source = open_checkpoint(location.root, gguf_file, revision=revision)
+    if not (weights := find_weights(source)):
+        raise _refusal(format, f"{model} is not quantized")
+    if gguf_file:
+        raise _refusal(format, f"{gguf_file} is a GGUF file, and only safetensors are converted")
+    if format == "gguf":
+        if source.quantization.get("quant_method") != "qx":
+            raise _refusal(format, f"{model} did not come from a GGUF file")
+        if Path(out).is_dir() or (Path(out).exists() and not (force and Path(out).suffix == ".gguf")):
+            raise FileExistsError(f"{out} exists: name another file, or pass --force to replace a .gguf file")
+        return write_gguf(source, out, location)
+
+    schemes = _schemes(weights, format)
+    packed = {key for weight in weights.values() for key in weight.tensors}
+    kept = {k: t for k, t in source.tensors.items() if k not in packed and leaf(k) not in ACTIVATION_SCALES}
+    with CheckpointWriter(
+        out,
+        sources=[location.require("config.json").parent],
+        job={"command": "convert", "qx": version("qx-quant"), "format": format, "round_offsets": round_offsets},
+        nbytes=sum(tensor.nbytes for tensor in source.tensors.values()),
+        force=force,
+        max_shard_size=max_shard_size,
+    ) as writer:
+        copy_side_files(location, writer.side_folder)
+        for done, (name, weight) in enumerate(weights.items()):
+            progress(done, len(weights))
+            if f"{name}.qweight" not in writer and f"{name}.weight_packed" not in writer:
+                tensors = layouts.module_tensors(format, *_unpack(weight, format, round_offsets), schemes[name])
+                writer.add({f"{name}.{suffix}": tensor for suffix, tensor in tensors.items()})
+        write_tensors(kept, writer, lambda done, total: None)
+        settings = layouts.quantization_config(format, schemes, layouts.dense_layers(kept))
+        layouts.publish(writer, dense_checkpoint(source).config, settings)
+        progress(len(weights), len(weights))
+
+
+def _refusal(format: str, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"cannot convert to {format} without changing a weight: {reason}. `qx quantize` quantizes a model afresh"
+    )
+
+
+def _plain_matrix(weight: StoredWeight, format: str) -> Grouped:
+    part = weight.layout.parts[0]
+    matrix, name = part.matrix, f"{weight.name} ({weight.format})"
+    if not isinstance(matrix, Grouped) or matrix.table is not None:
+        raise _refusal(format, f"{name} has no evenly spaced grid")
+    if matrix.subscale_bits or matrix.scale_span > 1 or matrix.scale_dtype not in FLOAT_DTYPES:
+        raise _refusal(format, f"{name} has no plain scale for each group")
+    if part != Part(matrix, permuted=part.permuted):
+        raise _refusal(format, f"{name} transforms its inputs or outputs")
+    if matrix.ragged_groups:
+        raise _refusal(format, f"{name} has groups of unequal sizes")
+    if leaf(weight.name) in EMBEDDINGS or (leaf(weight.name) in HEADS and format in AWQ_VERSIONS):
+        raise _refusal(format, f"{name} is quantized, and the format's readers expect it dense")
+    return matrix
+
+
+def _schemes(weights: Mapping[str, StoredWeight], format: str) -> dict[str, Scheme]:
+    matrices = {name: _plain_matrix(weight, format) for name, weight in weights.items()}
+    sym = all(matrix.zero == 1 << matrix.bits - 1 for matrix in matrices.values())
+    act_order = any(weight.layout.parts[0].permuted for weight in weights.values())
+    sizes = Counter(matrix.group_size for matrix in matrices.values() if matrix.groups > 1)
+    schemes = {}
+    for name, matrix in matrices.items():
+        size = matrix.group_size if matrix.group_size in sizes else -1
+        schemes[name] = Scheme(matrix.bits, size, sym, act_order and size > 0)
+        if problem := layouts.obstacle(format, weights[name].shape, schemes[name]):
+            raise _refusal(format, f"{name}: {problem}")
+    if format in AWQ_VERSIONS and len({scheme.group_size for scheme in schemes.values()}) > 1:
+        raise _refusal(format, "the layers differ in group size, and AWQ's config holds one")
+    return schemes
+
+
+def _unpack(weight: StoredWeight, format: str, round_offsets: bool) -> tuple[Rounded, Tensor]:
+    """The codes and grids in the order of the layer's inputs, and each input's group."""
+    matrix, fields = _plain_matrix(weight, format), weight.load().read()
+    codes, scales, groups = fields["codes"], fields["scales"], torch.arange(matrix.columns) // matrix.group_size
+    if "order" in fields:
+        original = fields["order"].argsort()
+        codes, groups = codes[:, original], groups[original]
+    zeros = fields["zeros"] if matrix.zero is None else torch.full(scales.shape, matrix.zero, dtype=torch.uint8)
+    if matrix.has_minimum:
+        zeros = (fields["minimums"].float() / scales.float()).nan_to_num().round().clamp(0, 2**matrix.bits - 1).byte()
+    offsets = scales.double() * zeros
+    if matrix.has_minimum and not torch.equal(offsets.to(scales.dtype), fields["minimums"]):
+        raise _refusal(format, f"{weight.name} ({weight.format}) has offsets that are no whole zero points")
+    is_rounded = matrix.has_minimum != (format == "awq-gemv-fast")
+    if is_rounded and not round_offsets and not torch.equal(offsets.to(scales.dtype).double(), offsets):
+        raise _refusal(format, f"{weight.name}: {ROUNDED_OFFSETS}")
+    return Rounded(codes, scales, zeros), groups

@@ -1,0 +1,122 @@
+"""What to make of a model, and from that how each of its matrices is to be stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from quant_methods.quantize.layouts import AWQ_VERSIONS, GPTQ_FORMATS, HEAD, Scheme, obstacle
+from quant_methods.weights.matrices import CODEBOOKS
+
+FORMATS = ("exl3", *GPTQ_FORMATS, *AWQ_VERSIONS)
+GROUP_SIZES = (128, 64, 32)
+EXL3_HEAD_BITS = 6
+
+Shapes = Mapping[str, tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """
+    Args:
+        format: "exl3", "gptq", "gptq-v2", "awq", "awq-gemv" or "awq-gemv-fast".
+        bits: EXL3 takes any average from 1 to 8; GPTQ 2, 3, 4 or 8; AWQ 4.
+        method: "rtn" rounds to nearest and needs no calibration. The default is the format's own method.
+        head_bits: of the output head. By default EXL3 gives an untied head 6 bits, and others stay dense, as with 16.
+        group_size: inputs that share a scale, or -1 for a row. By default the first of 128, 64 and 32 that fits.
+        sym: fix the zero points in the middle. The default is true for GPTQ and false for AWQ.
+        act_order: GPTQ forms its groups in order of the inputs' importance.
+        codebook: EXL3's "mul1" (the default), "mcg" or "3inst".
+        rows: of calibration tokens. By default at least 32, and 8 tokens for each input of the widest layer.
+        row_length: tokens in a row, if the model holds that many.
+        seed: decides the calibration rows and EXL3's signs.
+    """
+
+    format: str
+    bits: float = 4
+    method: str | None = None
+    head_bits: int | None = None
+    group_size: int | None = None
+    sym: bool | None = None
+    act_order: bool = False
+    codebook: str | None = None
+    rows: int | None = None
+    row_length: int = 256
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.format not in FORMATS:
+            raise ValueError(f"the format is one of {', '.join(FORMATS)}, not {self.format!r}")
+        family = self.format.partition("-")[0]
+        if self.method not in (None, "rtn", family):
+            raise ValueError(f"{self.format} is made by the method {family} or rtn, not {self.method!r}")
+        applies = {
+            "group_size": family != "exl3",
+            "sym": family != "exl3",
+            "codebook": family == "exl3",
+            "head_bits": family != "awq",
+        }
+        for option, allowed in applies.items():
+            if not allowed and getattr(self, option) is not None:
+                raise ValueError(f"{option} does not apply to {self.format}")
+        if self.act_order and self.algorithm != "gptq":
+            raise ValueError("act_order applies to the method gptq alone")
+        if self.codebook not in (None, *CODEBOOKS):
+            raise ValueError(f"the codebook is one of {', '.join(CODEBOOKS)}, not {self.codebook!r}")
+        if self.group_size is not None and self.group_size < 1 and self.group_size != -1:
+            raise ValueError(f"group_size is positive, or -1 for a whole row, not {self.group_size}")
+        if self.row_length < 2 or (self.rows is not None and self.rows < 1):
+            raise ValueError("calibration needs at least one row of two tokens")
+        choices = {"exl3": tuple(range(1, 9)), "gptq": (2, 3, 4, 8), "awq": (4,)}[family]
+        if not (1 <= self.bits <= 8 if family == "exl3" else self.bits in choices):
+            raise ValueError(f"{self.format} takes {', '.join(map(str, choices))} bits, not {self.bits:g}")
+        if self.head_bits not in (None, 16, *choices):
+            raise ValueError(f"head_bits is one of {', '.join(map(str, choices))} or 16, not {self.head_bits}")
+
+    @property
+    def algorithm(self) -> str:
+        return self.method or self.format.partition("-")[0]
+
+    @property
+    def exl3_codebook(self) -> str:
+        return self.codebook or "mul1"
+
+    def schemes(self, blocks: Sequence[Shapes], head: tuple[int, int] | None, tied: bool) -> dict[str, Scheme]:
+        """For each matrix [out, in] of each block, and for the head if it is to be quantized."""
+        shapes = {name: shape for block in blocks for name, shape in block.items()}
+        bits = _spread_bits(blocks, self.bits)
+        head_bits = self.head_bits or (EXL3_HEAD_BITS if self.format == "exl3" and head and not tied else 16)
+        if head_bits != 16:
+            if head is None:
+                raise ValueError(f"head_bits does not apply: the model has no linear layer named {HEAD}")
+            shapes[HEAD], bits[HEAD] = head, head_bits
+        if self.format == "exl3":
+            return {name: Scheme(bits[name], -1, True, False) for name in shapes}
+
+        common = math.gcd(*(columns for _, columns in shapes.values()))
+        size = self.group_size or next((size for size in GROUP_SIZES if common % size == 0), GROUP_SIZES[-1])
+        sym = self.format in GPTQ_FORMATS if self.sym is None else self.sym
+        schemes = {name: Scheme(bits[name], size, sym, self.act_order and size > 0) for name in shapes}
+        for name, scheme in schemes.items():
+            if problem := obstacle(self.format, shapes[name], scheme):
+                raise ValueError(f"{name}: {problem}")
+        return schemes
+
+
+def _spread_bits(blocks: Sequence[Shapes], average: float) -> dict[str, int]:
+    """Whole rates whose mean is at most `average`. Attention is promoted first, and outer blocks before inner ones."""
+    sizes = {name: math.prod(shape) for block in blocks for name, shape in block.items()}
+    bits = dict.fromkeys(sizes, int(average))
+    budget = round(average % 1 * sum(sizes.values()))
+    groups: dict[tuple[bool, int, int, bool], list[str]] = {}
+    for index, block in enumerate(blocks):
+        for name in block:
+            is_attention = "att" in name.split(".")[-2]
+            depth = min(index, len(blocks) - 1 - index)
+            groups.setdefault((not is_attention, depth, index, "down" not in name), []).append(name)
+    for _, names in sorted(groups.items()):
+        if (cost := sum(sizes[name] for name in names)) <= budget:
+            budget -= cost
+            bits |= dict.fromkeys(names, int(average) + 1)
+    return bits
