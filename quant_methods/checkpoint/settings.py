@@ -84,6 +84,21 @@ class Settings:
             raise CheckpointError(f"{self.source}: {self.spellings[key]} is {value!r:.80}, but should be {wanted}")
         return value
 
+    def choice(self, key: str, choices: tuple[str, ...]) -> str:
+        """One of the choices; the first if the key is absent."""
+        if (value := self.get(key, choices[0])) not in choices:
+            supported = ", ".join(filter(None, choices))
+            raise CheckpointError(f"{self.source}: {self.spellings[key]} {value!r} is not supported, only {supported}")
+        return value
+
+    def block(self, key: str) -> tuple[int, int]:
+        """Rows and columns."""
+        value = self.values.get(key)
+        match _parsed(value.split("x")) if isinstance(value, str) else value:
+            case [int(rows), int(columns)] if min(rows, columns) > 0:
+                return rows, columns
+        raise CheckpointError(f"{self.source}: {key} is {value!r:.80}, but should be two positive whole numbers")
+
     def section(self, key: str) -> Settings:
         return Settings(self.get(key, {}), f"{key} in {self.source}")
 

@@ -118,6 +118,6 @@ def from_bits(bits: np.ndarray, dtype: str) -> torch.Tensor:
     import numpy as np
     import torch
 
-    return torch.from_numpy(np.require(bits, requirements="CW").view(f"u{ITEM_SIZES[dtype]}")).view(
+    return torch.from_numpy(np.require(bits, requirements=["C", "W"]).view(f"u{ITEM_SIZES[dtype]}")).view(
         getattr(torch, dtype)
     )

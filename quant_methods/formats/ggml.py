@@ -61,7 +61,7 @@ def _five_bits(start: int) -> Place:
 
 
 _Q4_K_SCALES = {"scales": _half(0), "minimums": _half(2), "subscales": _six_bits(4, 0), "subminimums": _six_bits(8, 4)}
-_ADDED_MINIMUM = {"scales": _half(0), "minimums": Flipped(_half(2), 2)}
+_ADDED_MINIMUM: dict[str, Place] = {"scales": _half(0), "minimums": Flipped(_half(2), 2)}
 _SEVENS = (0, 7, 14, 21)
 
 # fmt: off

@@ -135,7 +135,7 @@ def _arrays(weight: Affine, bits: int, dialect: Dialect, word_size: int) -> Arra
 
 
 def gptq_dialect(settings: Settings) -> Dialect:
-    dialect = DIALECTS[settings.get("format", "gptq")]
+    dialect = DIALECTS.get(settings.get("format", "gptq"), DIALECTS["gptq"])
     if settings.get("provider", "") == "auto-round" and dialect.less_one == "word":
         return replace(dialect, less_one="field", planar_bits=())
     return dialect

@@ -1,0 +1,110 @@
+"""Small floats times a scale for each block, for N outputs and K inputs. Writers differ in the tensors' names.
+
+codes         float8 [N, K]; or bytes [N, K/2] of two E2M1 codes, the even input's in the low nibble
+scale         one value, [N], or [ceil(N / block rows), ceil(K / block columns)]; a float, or uint8 for E8M0
+global scale  one value; NVFP4 only
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy import ndarray as Array
+
+from quant_methods.checkpoint.tensors import FLOAT_DTYPES, ITEM_SIZES
+from quant_methods.errors import CheckpointError
+from quant_methods.formats.bits import as_bytes, as_float32, pack_stream, unpack_stream
+from quant_methods.formats.reader import Arrays, Blocks, Reader, Tensors, check_finite
+from quant_methods.formats.tables import E2M1
+from quant_methods.weights.layout import Part
+from quant_methods.weights.matrices import FLOAT8_TABLES, SCALE_DTYPES, Grouped, ceil_div
+
+INPUT_SCALES = "pre_quant_scale"  # ModelOpt's AWQ and SmoothQuant
+
+
+@dataclass(frozen=True)
+class Spelling:
+    format: str
+    bits: int
+    codes: str = "weight"
+    scale: str = "weight_scale"
+    block: tuple[int, int] | None = None  # outputs and inputs that share a scale; None for a whole row or matrix
+    byte_scale_dtype: str = "float8_e8m0fnu"  # what a scale held as uint8 is
+    global_scale: str | None = None
+    global_scale_divides: bool = False
+
+
+MXFP4 = Spelling("MXFP4", 4, block=(1, 32))
+NVFP4 = Spelling("NVFP4", 4, block=(1, 16), byte_scale_dtype="float8_e4m3fn")
+FP8 = Spelling("FP8", 8)
+
+
+class ScaledWeight(Reader):
+    def __init__(self, name: str, tensors: Tensors, spelling: Spelling) -> None:
+        super().__init__(name)
+        self.spelling, self.format = spelling, spelling.format
+        dtypes = ("uint8", "int8") if spelling.bits == 4 else FLOAT8_TABLES
+        codes = self.claim(tensors, spelling.codes, (*dtypes, "uint32"), (None, None))
+        rows, columns = self.shape = (codes.shape[0], codes.shape[1] * ITEM_SIZES[codes.dtype] * 8 // spelling.bits)
+        self.code_dtype = codes.dtype if codes.dtype in FLOAT8_TABLES else FLOAT8_TABLES[0]
+
+        shapes: list[tuple[int, ...]] = [(), (1,), (1, 1), (rows,), (rows, 1)]
+        if spelling.block:
+            down, across = ceil_div(rows, spelling.block[0]), ceil_div(columns, spelling.block[1])
+            shapes = [(down, across), (down, 1, across, 1)]
+        scale = self.claim(tensors, spelling.scale, (*SCALE_DTYPES, "uint8"), *shapes)
+        self.scale_dtype = spelling.byte_scale_dtype if scale.dtype == "uint8" else scale.dtype
+        block_rows, block_columns = spelling.block or (rows // math.prod(scale.shape), columns)
+        self.block_rows, self.group_size = min(block_rows, rows), min(block_columns, columns)
+
+        if spelling.global_scale:
+            self.claim(tensors, spelling.global_scale, FLOAT_DTYPES, (), (1,))
+            self.keep(spelling.global_scale)
+        if self.key(INPUT_SCALES) in tensors:
+            self.claim(tensors, INPUT_SCALES, FLOAT_DTYPES, (columns,))
+        if self.key("weight_zero_point") in tensors:  # early compressed-tensors wrote zeros
+            self.claim(tensors, "weight_zero_point", ())
+            self.keep("weight_zero_point")
+        self.keep_activation_scales(tensors)
+
+    def describe(self) -> Part:
+        if self.has("weight_zero_point") and self.read("weight_zero_point").any():
+            raise CheckpointError(f"{self.key('weight_zero_point')} is not zero, but {self.format} has no zero points")
+        table = E2M1 if self.spelling.bits == 4 else self.code_dtype
+        return Part(
+            Grouped(*self.shape, self.spelling.bits, self.group_size, self.scale_dtype, table=table),
+            input_scale_dtype=self.tensor(INPUT_SCALES).dtype if self.has(INPUT_SCALES) else None,
+            output_scale_dtype="float32" if self.spelling.global_scale else None,
+        )
+
+    def decode(self) -> Blocks:
+        scale = self.tensor(self.spelling.scale)
+        grid = check_finite(scale.read_bits(), self.scale_dtype, scale.name)
+        grid = grid.reshape(ceil_div(self.shape[0], self.block_rows), -1)
+        if self.spelling.global_scale:
+            yield 0, {"output_scales": np.full(self.shape[0], self._factor(self.spelling.global_scale))}
+        if self.has(INPUT_SCALES):
+            yield 0, {"input_scales": self.read(INPUT_SCALES)}
+        codes = self.tensor(self.spelling.codes)
+        for rows in self.row_blocks():
+            block = unpack_stream(codes.read_bits(rows), self.spelling.bits)
+            if self.spelling.bits == 8:
+                check_finite(block, self.code_dtype, codes.name)
+            yield rows.start, {"codes": block, "scales": grid[np.arange(rows.start, rows.stop) // self.block_rows]}
+
+    def _factor(self, suffix: str) -> Array:
+        value = as_float32(self.read(suffix).reshape(1), self.tensor(suffix).dtype)
+        if not self.spelling.global_scale_divides:
+            return value
+        if abs(value) < np.finfo(np.float32).tiny:
+            raise CheckpointError(f"{self.key(suffix)} is zero, and the weights are divided by it")
+        return 1 / value
+
+    def encode(self, fields: Arrays) -> Arrays:
+        return {
+            self.spelling.codes: pack_stream(fields["codes"], self.spelling.bits),
+            self.spelling.scale: as_bytes(fields["scales"][:: self.block_rows]),
+            INPUT_SCALES: fields.get("input_scales", np.empty(0)).copy(),
+        }
