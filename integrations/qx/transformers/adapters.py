@@ -2,38 +2,74 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
+from safetensors.torch import save_file
 from torch import nn
 from transformers.core_model_loading import WeightConverter
 from transformers.integrations import peft as transformers_peft
 
+from quant_methods.checkpoint.gguf.adapter import read_gguf_adapter
 from quant_methods.checkpoint.location import HUB_OPTIONS
 from qx.transformers import expert_adapters, parallel
 from qx.transformers.experts import SplitExperts
 from qx.transformers.modules import PackedModule, uncounted_parameters
-from qx.transformers.seams import after_import, wrap
+from qx.transformers.seams import SeamError, after_import, wrap
 
 
 def install() -> None:
     wrap(transformers_peft, "get_model_conversion_mapping", _conversions)
     wrap(transformers_peft.PeftAdapterMixin, "load_adapter", _load_adapter)
-    after_import("peft.utils.transformers_weight_conversion", _wrap_peft)  # imported before any adapter is injected
+    wrap(transformers_peft.PeftAdapterMixin, "load_adapter", partial(_accept_gguf, 0, "peft_model_id"))
+    after_import("peft", _wrap_peft)
 
 
-def _wrap_peft(conversion: ModuleType) -> None:
-    from peft import PeftModel
-    from peft.tuners.tuners_utils import BaseTuner
-    from peft.utils import save_and_load
+def _wrap_peft(peft: ModuleType) -> None:
+    tuner = peft.tuners.tuners_utils.BaseTuner
+    try:
+        conversion = import_module("peft.utils.transformers_weight_conversion")
+        wrap(conversion, "get_model_conversion_mapping", _conversions)
+        wrap(conversion, "convert_peft_config_for_transformers", _convert_config)
+        wrap(conversion, "convert_peft_adapter_state_dict_for_transformers", _convert_tensors)
+        wrap(peft.utils.save_and_load, "get_embedding_layer_name", _embedding_to_save)
+        wrap(peft.utils.other.ModulesToSaveWrapper, "update", _unpack_trained_copy)
+        wrap(tuner, "_check_merge_allowed", _untie_before_merging)
+        wrap(peft.PeftModel, "get_nb_trainable_parameters", _count_parameters)
+        wrap(peft.PeftModel, "from_pretrained", partial(_accept_gguf, 1, "model_id"))
+        wrap(peft.PeftModel, "load_adapter", partial(_accept_gguf, 0, "model_id"))
+    except (ImportError, SeamError) as error:  # no reason to break PEFT for other models
+        wrap(tuner, "inject_adapter", partial(_refuse, f"qx does not support peft {peft.__version__}: {error}"))
 
-    wrap(conversion, "get_model_conversion_mapping", _conversions)
-    wrap(conversion, "convert_peft_config_for_transformers", _convert_config)
-    wrap(conversion, "convert_peft_adapter_state_dict_for_transformers", _convert_tensors)
-    wrap(save_and_load, "get_embedding_layer_name", _embedding_to_save)
-    wrap(BaseTuner, "_check_merge_allowed", _untie_before_merging)
-    wrap(PeftModel, "get_nb_trainable_parameters", _count_parameters)
+
+def _refuse(reason: str, original: Callable[..., Any], tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if _is_qx(model):
+        raise SeamError(reason)
+    return original(tuner, model, *args, **kwargs)
+
+
+def _accept_gguf(
+    position: int, keyword: str, original: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Hand a llama.cpp LoRA file, which is the argument at `position` or `keyword`, to a loader as a PEFT folder."""
+    path = args[position] if len(args) > position else kwargs.get(keyword)
+    model = owner if position == 0 else args[0] if args else kwargs.get("model")
+    if not (str(path).lower().endswith(".gguf") and _is_qx(model)):
+        return original(owner, *args, **kwargs)
+    config, tensors = read_gguf_adapter(str(path), model.config.to_dict())
+    with TemporaryDirectory() as folder:
+        config["base_model_name_or_path"] = model.name_or_path
+        Path(folder, "adapter_config.json").write_text(json.dumps(config))
+        save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, f"{folder}/adapter_model.safetensors")
+        if keyword in kwargs:
+            return original(owner, *args, **kwargs | {keyword: folder})
+        return original(owner, *args[:position], folder, *args[position + 1 :], **kwargs)
 
 
 def _is_qx(model: nn.Module) -> bool:
@@ -92,6 +128,14 @@ def _load_adapter(
 def _embedding_to_save(original: Callable[..., Any], model: nn.Module, layer: nn.Module, *args: Any) -> Any:
     """PEFT saves a targeted embedding in case it was resized. A packed one was not, and only qx could read it."""
     return None if isinstance(getattr(layer, "base_layer", layer), PackedModule) else original(model, layer, *args)
+
+
+def _unpack_trained_copy(original: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    """`modules_to_save` trains a whole copy of a module, which must then be dense."""
+    original(wrapper, *args, **kwargs)
+    for module in wrapper.modules_to_save.modules():
+        if isinstance(module, PackedModule):
+            module.unpack()
 
 
 def _untie_before_merging(original: Callable[..., None], tuner: Any) -> None:

@@ -72,7 +72,7 @@ class PackedModule(nn.Module):
         self.register_parameter("weight", weight)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """To train the weight itself, as PEFT's `modules_to_save` does, is to make it dense."""
+        """To train the weight itself is to make it dense."""
         if requires_grad:
             self.unpack()
         return nn.Module.requires_grad_(self, requires_grad)  # type: ignore[return-value]

@@ -77,6 +77,8 @@ def refuse_if_sharded(model: nn.Module, action: str) -> None:
 def adapt_plan(model: Any) -> None:
     """Packed embeddings, and a head tied to one, stay whole on every rank."""
     plan = dict(model.tp_plan or {})
+    styles = tensor_parallel.TensorParallelLayer, ColwiseParallel, RowwiseParallel
+    known = [style.shard_param for style in styles]
     tied = {name.rpartition(".")[0] for name in model.all_tied_weights_keys}
     for name, module in model.named_modules():
         pattern = re.sub(r"\.\d+(?=\.|$)", ".*", name)
@@ -86,7 +88,7 @@ def adapt_plan(model: Any) -> None:
         elif isinstance(module, PackedModule) and pattern in plan:
             if isinstance(module, nn.Embedding) or name in tied:
                 del plan[pattern]
-            elif type(ALL_PARALLEL_STYLES[plan[pattern]]) not in (ColwiseParallel, RowwiseParallel):
+            elif type(ALL_PARALLEL_STYLES[plan[pattern]]).shard_param not in known:
                 raise NotImplementedError(f"qx cannot cut {name} in the tensor-parallel style {plan[pattern]!r}")
     model._tp_plan = plan
 

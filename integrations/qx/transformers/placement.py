@@ -152,6 +152,8 @@ class Placement:
             elif name.endswith(".bias") and module in self.origins.packed:
                 self._require_zero(key, tensor, module)
                 continue
+            elif len(tensor.shape) < 2:
+                self.origins.extras[key] = tensor.read()
             self.origins.dense[name] = key, tensor
             self.state_dict[name] = LazyTensor(tensor.read, tensor.shape)  # if unused, transformers reports it
         for pair in self.model.all_tied_weights_keys.items():
@@ -165,9 +167,9 @@ class Placement:
             )
 
     def _require_zero(self, key: str, bias: StoredTensor, module: str) -> None:
-        if bias.read().any():
+        self.origins.extras[key] = bias.read()
+        if self.origins.extras[key].any():
             raise CheckpointError(f"{bias} is not zero, but the config gives {module} no bias")
-        self.origins.zeros[key] = bias
 
 
 def _read_packed(module: nn.Module, weight: StoredWeight) -> torch.Tensor:

@@ -36,6 +36,7 @@ class Load:
     checkpoint: Checkpoint
     name: str
     key_mapping: dict[str, str] | None
+    is_parallel: bool
     state_dict: dict[str, Any] = field(default_factory=dict)  # transformers holds it, and reads it once it is filled
 
 
@@ -60,7 +61,8 @@ class QxQuantizer(HfQuantizer):
             self._placement = Placement(model, load.checkpoint, self.quantization_config, load.key_mapping)
         load.state_dict.update(self._placement.state_dict)
         self.origins, self.quantization_config.source = self._placement.origins, self._placement.quantization
-        parallel.adapt_plan(model)
+        if load.is_parallel:
+            parallel.adapt_plan(model)
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         return self._placement.converters  # the names are the model's already

@@ -24,6 +24,7 @@ from qx.transformers.seams import wrap
 
 _FILE_OPTIONS = (*HUB_OPTIONS, "subfolder")
 _CONFIG_OPTIONS = (*_FILE_OPTIONS, "proxies", "trust_remote_code", "_from_auto", "_from_pipeline", "_commit_hash")
+_PARALLEL_OPTIONS = ("distributed_config", "tp_plan", "tp_size")
 _asked_for_qx: ContextVar[bool] = ContextVar("asked_for_qx", default=False)
 
 
@@ -90,10 +91,10 @@ def _load(
 ) -> Any:
     options = _file_options(kwargs)
     adapter, adapter_options = None, kwargs.pop("adapter_kwargs", None) or {}
-    if not Path(path).is_file():
+    if "_adapter_model_path" in adapter_options or not Path(path).is_file():
         adapter, path, adapter_options = maybe_load_adapters(path, options, **adapter_options)
+    checkpoint = open_checkpoint(path, kwargs.get("gguf_file"), **options)
     location, gguf_file = find_checkpoint(path, kwargs.pop("gguf_file", None), **options)
-    checkpoint = open_checkpoint(path, gguf_file if not Path(path).is_file() else None, **options)
     parallel.refuse_unsupported(kwargs.get("distributed_config"))
 
     config = kwargs.pop("config", None)
@@ -106,7 +107,7 @@ def _load(
     # A local GGUF is known by its file, so that an adapter saved from this model finds its base again.
     name = str(Path(location.root, gguf_file) if gguf_file and location.is_local else path)
 
-    load = Load(checkpoint, name, kwargs.get("key_mapping"))
+    load = Load(checkpoint, name, kwargs.get("key_mapping"), any(map(kwargs.get, _PARALLEL_OPTIONS)))
     token = current_load.set(load)
     try:
         kwargs |= {"config": _without_quantization(config, checkpoint), "quantization_config": settings}
@@ -137,7 +138,8 @@ def _without_quantization(config: PreTrainedConfig, checkpoint: Checkpoint) -> P
         vars(part).pop("quantization_config", None)
     if config.dtype is None:
         weights = [tensor for key, tensor in checkpoint.tensors.items() if key.endswith(".weight")]
-        config.dtype = next((tensor.dtype for tensor in weights if tensor.dtype in FLOAT_DTYPES), "float32")
+        stored = next((tensor.dtype for tensor in weights if tensor.dtype in FLOAT_DTYPES), "float32")
+        config.dtype = checkpoint.config.get("dtype") or stored
     return config
 
 

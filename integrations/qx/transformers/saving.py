@@ -29,7 +29,7 @@ class Origins:
 
     packed: dict[str, list[Piece]] = field(default_factory=dict)
     dense: dict[str, tuple[str, StoredTensor]] = field(default_factory=dict)  # with the checkpoint's key
-    zeros: dict[str, StoredTensor] = field(default_factory=dict)  # biases that the architecture lacks, by their keys
+    extras: dict[str, torch.Tensor] = field(default_factory=dict)  # small ones that the model has no use for, by key
     converters: list[Any] = field(default_factory=list)  # those of transformers that dense tensors went through
 
 
@@ -62,7 +62,7 @@ def source_tensors(model: Any, origins: Origins) -> tuple[dict[str, torch.Tensor
         elif name not in tied:
             tensors[key] = values
     if any_packed:
-        tensors |= {key: torch.zeros(z.shape, dtype=getattr(torch, z.dtype)) for key, z in origins.zeros.items()}
+        tensors = origins.extras | tensors
     return tensors, any_packed
 
 

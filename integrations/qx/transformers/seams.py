@@ -6,16 +6,20 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+
+class SeamError(RuntimeError):
+    """The installed release of an engine lacks something private that qx relies on."""
 
 
 def wrap(owner: type | ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
     """Make `owner.name(...)` call `wrapper(original, ...)`."""
     original: Any = inspect.getattr_static(owner, name, None)
     if original is None:
-        raise RuntimeError(
+        raise SeamError(
             f"qx relies on {owner.__name__}.{name}, which the installed release lacks. "
             'Install a supported one: pip install "qx-quant[transformers,peft]"'
         )
@@ -36,7 +40,8 @@ def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
 
     class Finder:
         def find_spec(self, wanted: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-            spec: Any = PathFinder.find_spec(wanted, path, target) if wanted == name else None
+            others = [finder for finder in sys.meta_path if finder is not self] if wanted == name else []
+            spec: Any = next(filter(None, (finder.find_spec(wanted, path, target) for finder in others)), None)
             if spec is not None:
                 execute = spec.loader.exec_module
 

@@ -1,0 +1,123 @@
+"""Rounding on load, on architectures beyond the corpus. Each is saved as GPTQ and loaded again."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
+
+from quant_methods.errors import CheckpointError
+from quant_methods.quantize.rtn import round_to_nearest
+from qx import QxConfig
+from tests.corpus import corpus_folder, relative_error
+from tests.transformers.helpers import (
+    IDS,
+    ROUND,
+    TINY,
+    assert_same_bits,
+    dense_twin,
+    load,
+    logits,
+    packed_names,
+    saved_tensors,
+    tiny_dense,
+)
+
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QUICK = {
+    "gpt2": {},
+    "falcon": {"num_kv_heads": 2},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2_moe": {"num_experts": 4, "shared_expert_intermediate_size": 64, **EXPERTS},
+}
+MORE = {
+    "bloom": {},
+    "cohere": {},
+    "gemma2": {"head_dim": 16},
+    "gpt_bigcode": {},
+    "gpt_neox": {},
+    "gptj": {"rotary_dim": 8},
+    "granite": {},
+    "olmo": {},
+    "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32},
+    "phi": {},
+    "phi3": {},
+    "starcoder2": {},
+    "mamba": {"state_size": 8, "time_step_rank": 8},
+    "olmoe": {"num_experts": 2, "num_experts_per_tok": 2},
+    "phimoe": {"num_local_experts": 4},
+    "granitemoe": {"num_local_experts": 4},
+    "glm4_moe": {"n_routed_experts": 4, "head_dim": 16, **EXPERTS},
+    "deepseek_v3": {
+        **{"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4},
+        **{"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
+        **EXPERTS,
+    },
+    "qwen3_5_moe_text": {
+        **{"num_experts": 4, "shared_expert_intermediate_size": 32, "head_dim": 32, **EXPERTS},
+        **{"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16},
+        **{"linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    },
+}
+
+
+def check_rounding(dense, folder, auto_class=AutoModelForCausalLM, run=logits):
+    def opened(path, **options):
+        return auto_class.from_pretrained(path, quantization_config=QxConfig(**options), dtype=torch.float32)
+
+    model = opened(folder / "dense", **ROUND)
+    assert 0 < relative_error(run(model), run(dense)) < 0.05
+    assert relative_error(run(model), run(dense_twin(model))) < 1e-4
+    model.save_pretrained(folder / "gptq")
+    again = opened(folder / "gptq")
+    assert packed_names(again) == packed_names(model)
+    assert relative_error(run(again), run(model)) < 1e-6
+    again.save_pretrained(folder / "again")
+    assert_same_bits(saved_tensors(folder / "again"), saved_tensors(folder / "gptq"))
+    again.dequantize().save_pretrained(folder / "plain")
+    assert saved_tensors(folder / "plain").keys() == saved_tensors(folder / "dense").keys()
+    assert relative_error(run(auto_class.from_pretrained(folder / "plain")), run(model)) < 1e-4
+    return model
+
+
+@pytest.mark.parametrize("model_type", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE)])
+def test_a_dense_model_is_rounded_saved_and_loaded_again(model_type, tmp_path):
+    model = check_rounding(tiny_dense(tmp_path / "dense", model_type, **(QUICK | MORE)[model_type]), tmp_path)
+    assert not any(name.endswith(("lm_head", "embed_out", ".gate", ".router")) for name in packed_names(model))
+    assert not any(parameter.ndim == 3 and "expert" in name for name, parameter in model.named_parameters())
+
+
+@pytest.mark.parametrize(("model_type", "text_type"), [("llava", "llama"), ("gemma3", "gemma3_text")])
+def test_a_vision_models_language_part_runs_packed(model_type, text_type, tmp_path):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    parts = {"text_config": TINY | {"model_type": text_type, "head_dim": 16}, "vision_config": vision}
+    dense = tiny_dense(tmp_path / "dense", model_type, AutoModelForImageTextToText, base=parts)
+    model = check_rounding(dense, tmp_path, AutoModelForImageTextToText)
+    assert all(".language_model." in name for name in packed_names(model))
+
+
+@pytest.mark.slow
+def test_an_encoder_decoder(tmp_path):
+    sizes = {"vocab_size": 96, "d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 1, "num_heads": 4}
+    dense = tiny_dense(tmp_path / "dense", "t5", AutoModelForSeq2SeqLM, base=sizes)
+    check_rounding(dense, tmp_path, AutoModelForSeq2SeqLM, lambda model: model(IDS, decoder_input_ids=IDS).logits)
+
+
+def test_experts_with_biases_are_refused_by_name(tmp_path):
+    tiny_dense(tmp_path, "gpt_oss", num_local_experts=4, head_dim=16)
+    with pytest.raises(CheckpointError, match="GptOssExperts"):
+        load(tmp_path, settings=QxConfig(**ROUND))
+
+
+@pytest.mark.parametrize(("bits", "group_size"), [(2, 32), (3, 128), (4, 96), (8, -1)])
+def test_rounding_writes_an_ordinary_gptq_checkpoint(bits, group_size, tmp_path):
+    load("dense-llama", settings=QxConfig("gptq", bits, group_size)).save_pretrained(tmp_path)
+    written = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert written.items() >= {"quant_method": "gptq", "bits": bits, "group_size": group_size, "sym": True}.items()
+    name = "model.layers.1.mlp.down_proj"
+    codes, scales, zeros = round_to_nearest(
+        saved_tensors(corpus_folder("dense-llama"))[f"{name}.weight"], bits, group_size
+    )
+    groups = saved_tensors(tmp_path)[f"{name}.g_idx"]
+    wanted = scales[:, groups].float() * (codes.float() - zeros[:, groups])
+    assert relative_error(load(tmp_path).get_submodule(name).weight, wanted) < 1e-6
