@@ -16,7 +16,9 @@ from quant_methods.errors import CheckpointError
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.weights.matrices import round_up
 
-EXPERT = re.compile(r"(?P<layer>.+)\.\w+\.experts\.\d+\.(?P<projection>gate_proj|up_proj|down_proj|w[123])")
+EXPERT = re.compile(
+    r"(?P<experts>(?P<layer>.+)\.\w+\.experts)\.\d+\.(?P<projection>gate_proj|up_proj|down_proj|w[123])"
+)
 
 
 class DenseShapes(TypedDict):
@@ -60,4 +62,16 @@ def dense_shapes(config: dict[str, Any], weights: Mapping[str, StoredWeight], te
     present = {*tensors, *(f"{name}.weight" for name in weights)}
     present |= {f"{model.base_model_prefix}.{name}" for name in present}
     shapes["absent"] = [name for name, p in parameters.items() if name not in present and p.ndim < 3]
+    expert_counts = {layer: len(down) for layer, down in expert_downs.items()}
+    shapes["absent"] += _absent_experts(present, expert_counts)
     return shapes
+
+
+def _absent_experts(present: set[str], counts: Mapping[str, int]) -> list[str]:
+    """Projections that some of a layer's experts have and others lack."""
+    found = filter(None, (EXPERT.fullmatch(name.removesuffix(".weight")) for name in present))
+    kinds = {(match["experts"], match["projection"], counts.get(match["layer"], 0)) for match in found}
+    wanted = {
+        f"{experts}.{index}.{projection}.weight" for experts, projection, count in kinds for index in range(count)
+    }
+    return sorted(wanted - present)

@@ -88,6 +88,8 @@ def _dense_config(checkpoint: Checkpoint) -> dict[str, Any]:
     has_head = any(name.startswith("lm_head.") and name != "lm_head.bias" for name in checkpoint.tensors)
     if has_head:  # some writers store a quantized head and leave the flag set
         config["tie_word_embeddings"] = False
+    if "hidden_activation" in config:  # Gemma's original configs have both keys, and SGLang reads both
+        config.setdefault("hidden_act", config["hidden_activation"])
     return config
 
 

@@ -1,0 +1,72 @@
+"""Decode speed of a server with a 4-bit model through qx, against the same server with the dense bfloat16 model.
+
+python -m benchmarks.servers [--engine vllm] [--dense FOLDER --packed PATH]
+"""
+
+from __future__ import annotations
+
+import argparse
+import random
+import time
+from pathlib import Path
+
+from openai import OpenAI
+
+from benchmarks.engines import ENGINES, MODEL_NAME, Server, serve
+
+PROMPT_TOKENS = 16
+FLAGS = {"vllm": "--max-model-len 512 --max-num-batched-tokens 512", "sglang": "--context-length 512"}
+
+
+def seconds(server: Server, requests: int, tokens: int) -> float:
+    """To complete a batch of fresh prompts, which no prefix cache holds."""
+    prompts = [[random.randrange(3, 500) for _ in range(PROMPT_TOKENS)] for _ in range(requests)]
+    client = OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+    start = time.perf_counter()
+    answer = client.completions.create(
+        model=MODEL_NAME, prompt=prompts, max_tokens=tokens, temperature=0, extra_body={"ignore_eos": True}
+    )
+    elapsed = time.perf_counter() - start
+    if answer.usage.completion_tokens != requests * tokens:
+        raise RuntimeError(f"{server.engine} made {answer.usage.completion_tokens} tokens, not {requests * tokens}")
+    return elapsed
+
+
+def decode_speed(server: Server, requests: int, tokens: int, rounds: int) -> float:
+    """Tokens a second over all requests, with the time to the first token taken out."""
+    seconds(server, requests, 2)
+    first = min(seconds(server, requests, 1) for _ in range(rounds))
+    whole = min(seconds(server, requests, 1 + tokens) for _ in range(rounds))
+    return requests * tokens / (whole - first)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--engine", choices=ENGINES, action="append")
+    parser.add_argument("--dense", type=Path, help="by default, the 1B shape")
+    parser.add_argument("--packed", type=Path, help="by default, the 1B shape in Q4_0")
+    parser.add_argument("--requests", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--eager", action="store_true", help="pass --enforce-eager to vLLM")
+    args = parser.parse_args()
+    if not (args.dense and args.packed):
+        from benchmarks import models
+
+        args.dense, args.packed = args.dense or models.dense_1b(), args.packed or models.gguf_1b("Q4_0")
+
+    print("| Engine | Requests | Dense bfloat16, tokens/s | qx, tokens/s | Ratio |\n|---|---|---|---|---|")
+    for engine in args.engine or ENGINES:
+        flags = [*FLAGS[engine].split(), "--dtype", "bfloat16"]
+        flags += ["--enforce-eager"] if args.eager and engine == "vllm" else []
+        speeds = []
+        # One at a time: an idle SGLang server keeps a core busy.
+        for model, with_qx in (args.dense, False), (args.packed, True):
+            with serve(engine, model.absolute(), *flags, with_qx=with_qx) as server:
+                speeds.append([decode_speed(server, count, args.tokens, args.rounds) for count in args.requests])
+        for count, dense, packed in zip(args.requests, *speeds, strict=True):
+            print(f"| {engine} | {count} | {dense:.1f} | {packed:.1f} | {packed / dense:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

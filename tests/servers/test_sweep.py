@@ -1,0 +1,92 @@
+"""What takes too long for `make test-servers`: every checkpoint in both engines, and the rarer ways to split one."""
+
+import re
+
+import pytest
+
+from tests.corpus import about, corpus_folder, corpus_folders, expected, tolerance
+from tests.gguf.files import MODELS, model_file
+from tests.servers.checkpoints import GPTQ, MOE, plain_gguf, random_gptq
+from tests.servers.client import served_logprobs, start
+from tests.servers.in_process import score_all
+from tests.servers.reference import EACH_ENGINE, TOLERANCE, distance, logprobs, write_adapter
+
+pytestmark = pytest.mark.sweep
+FOLDERS = {folder.name: folder for folder in corpus_folders()}
+ADAPTED = {
+    "awq": corpus_folder("awq-gemm-g32-qwen2-bias"),
+    "exl3": corpus_folder("exl3-qwen2-bias-3bpw-mul1"),
+    "gguf": model_file("qwen3"),
+}
+EXPERT_PARALLEL = {"vllm": ["--enable-expert-parallel"], "sglang": ["--ep-size", 2]}
+
+
+@pytest.fixture(scope="module", params=EACH_ENGINE)
+def engine(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    found = {f"{name}.gguf": {"model": plain_gguf(tmp_path_factory.mktemp(name), name)} for name in MODELS}
+    for name, folder in FOLDERS.items():
+        ids = expected(folder)["input_ids"][0].tolist()
+        found[name] = {"model": folder / about(folder).get("gguf_file", ""), "ids": ids}
+    for name, model in ADAPTED.items():
+        targets = ["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "down_proj"]
+        found[f"adapted {name}"] = {
+            "model": model,
+            "adapter": write_adapter(model, tmp_path_factory.mktemp(name), targets),
+        }
+    return found
+
+
+@pytest.fixture(scope="module")
+def results(engine, cases, tmp_path_factory):
+    return score_all(engine, cases, tmp_path_factory.mktemp(engine))
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_corpus_matches_its_writers(name, results):
+    values = expected(FOLDERS[name])
+    wanted = values["logits"][0, :-1].log_softmax(-1).gather(1, values["input_ids"][0, 1:, None])[:, 0]
+    # Where the peers themselves disagree about a weight's rounding, the corpus allows more.
+    assert distance(results[name], wanted.tolist()) < 10 * tolerance(FOLDERS[name])
+
+
+@pytest.mark.parametrize("name", [*(f"{name}.gguf" for name in MODELS), *(f"adapted {name}" for name in ADAPTED)])
+def test_architectures_and_adapters_match_transformers(name, cases, results):
+    assert distance(results[name], logprobs(cases[name]["model"], adapter=cases[name].get("adapter"))) < TOLERANCE
+
+
+@pytest.mark.parametrize("split", ["tensor", "expert"])
+def test_experts_on_two_ranks(engine, split):
+    with start(engine, MOE, *(EXPERT_PARALLEL[engine] if split == "expert" else []), ranks=2) as server:
+        assert distance(served_logprobs(server), logprobs(MOE)) < TOLERANCE
+
+
+def test_pipeline_of_two_stages_with_a_tied_packed_head(engine):
+    model = model_file("qwen2")
+    with start(engine, model, "--pipeline-parallel-size", 2, "--skip-tokenizer-init") as server:
+        assert distance(served_logprobs(server), logprobs(model)) < TOLERANCE
+
+
+def test_more_ranks_than_key_heads(engine):
+    with start(engine, GPTQ, ranks=4) as server:
+        assert distance(served_logprobs(server), logprobs(GPTQ)) < TOLERANCE
+
+
+def test_each_of_two_ranks_holds_about_half_of_a_wide_act_order_model(engine, tmp_path):
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 8}
+    model = random_gptq(tmp_path, group_size=128, vocab_size=512, **sizes)
+    with start(engine, model, ranks=2) as server:
+        assert distance(served_logprobs(server), logprobs(model)) < TOLERANCE
+        held = [int(count) for count in re.findall(r"(\d+) bytes on this rank", server.log.read_text())]
+    assert len(held) == 2 and max(held) <= 0.6 * (model / "model.safetensors").stat().st_size
+
+
+def test_sglang_pads_heads_that_the_ranks_cannot_share(tmp_path):
+    sizes = {"hidden_size": 96, "intermediate_size": 161, "num_attention_heads": 3, "num_key_value_heads": 3}
+    model = random_gptq(tmp_path, vocab_size=500, dense=["gate_proj", "up_proj", "down_proj"], **sizes)
+    with start("sglang", model, ranks=2) as server:
+        assert distance(served_logprobs(server), logprobs(model)) < TOLERANCE
