@@ -62,7 +62,7 @@ class Settings:
             value = METHOD_SYNONYMS.get(value, value)
         if value is None or value == "" or value == {}:
             return
-        if key in DECISIVE_KEYS and self.values.get(key, value) != value:
+        if key in DECISIVE_KEYS and key in self.values and self.values[key] != value:
             earlier = f"{self.spellings[key]} is {self.values[key]!r}"
             raise CheckpointError(f"{self.source} contradicts itself: {earlier}, but {spelling} is {value!r}")
         self.values[key], self.spellings[key] = value, spelling
