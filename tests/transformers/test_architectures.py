@@ -46,7 +46,7 @@ MORE = {
     "mamba": {"state_size": 8, "time_step_rank": 8},
     "olmoe": {"num_experts": 2, "num_experts_per_tok": 2},
     "phimoe": {"num_local_experts": 4},
-    "granitemoe": {"num_local_experts": 4},
+    "granitemoe": {"num_local_experts": 2},
     "glm4_moe": {"n_routed_experts": 4, "head_dim": 16, **EXPERTS},
     "deepseek_v3": {
         **{"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4},

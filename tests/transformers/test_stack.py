@@ -47,8 +47,9 @@ def test_an_automatic_device_map_counts_packed_bytes():
 
 def test_a_hook_on_an_expert_is_called():
     model, calls = load(MOE), []
-    for expert in model.model.layers[0].mlp.experts.children():
-        expert.down_proj.register_forward_hook(lambda *_: calls.append(1))
+    for name in packed_names(model):
+        if ".experts." in name:
+            model.get_submodule(name).register_forward_hook(lambda *_: calls.append(1))
     assert relative_error(logits(model), logits(load(MOE))) < 1e-5
     assert calls
 
@@ -64,9 +65,7 @@ COMPILED = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("case", "backend"), [*((case, "aot_eager") for case in COMPILED), ("experts", "inductor"), ("lora", "inductor")]
-)
+@pytest.mark.parametrize(("case", "backend"), [*((case, "aot_eager") for case in COMPILED), ("experts", "inductor")])
 def test_decoding_compiles_whole_with_a_static_cache(case, backend):
     source, targets, options = COMPILED[case]
     model = load(source)

@@ -6,13 +6,23 @@ import re
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
 
+from quant_methods.errors import CheckpointError
+
+_EXPERT_NAMINGS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 OTHER_SENSES = r"(^|\.)\w*(vision|visual|audio|multi_modal)\w*\."
 
 
-def stacks_experts(conversion: Any) -> bool:
-    return isinstance(conversion, WeightConverter) and "experts" in conversion.target_patterns[0]
+def _stacks_experts(conversion: Any) -> bool:
+    return re.search(r"(?<!shared_)experts\\?\.(gate_up|up|down)_proj\$?$", conversion.target_patterns[0]) is not None
 
 
 class Names:
@@ -20,6 +30,10 @@ class Names:
         conversions = get_model_conversion_mapping(model, key_mapping)
         self.renamings = [item for item in conversions if isinstance(item, WeightRenaming)]
         self.converters = [item for item in conversions if isinstance(item, WeightConverter)]
+        self.expert_projections = self._find_expert_projections()
+        self.respelled = {
+            a: b for naming in _EXPERT_NAMINGS for a, b in zip(naming, self.expert_projections, strict=True)
+        }
         self.prefix = f"{model.base_model_prefix}."
         self.paths = {name for name, _ in model.named_modules(remove_duplicate=False)} | set(model.state_dict())
         ignored = [*(model._keys_to_ignore_on_load_unexpected or ())]
@@ -32,6 +46,8 @@ class Names:
     def in_model(self, key: str) -> str:
         """The renamed key, with or without the base model's prefix: whichever comes closest to a part of the model."""
         renamed = rename_source_key(key, self.renamings, [])[0]
+        if (match := re.fullmatch(r"(.*\.experts\.\d+)\.(\w+)\.(\w+)", renamed)) and match[1] not in self.paths:
+            renamed = f"{match[1]}.{self.respelled.get(match[2], match[2])}.{match[3]}"
         candidates = [renamed, renamed.removeprefix(self.prefix), self.prefix + renamed]
         return min(candidates + [key] * (key in self.paths), key=self._distance)
 
@@ -56,8 +72,22 @@ class Names:
     def may_be_missing(self, key: str) -> bool:
         return any(re.search(pattern, key) for pattern in self.optional)
 
-    def expert_projections(self) -> tuple[str, str, str]:
+    def is_rearranged(self, key: str) -> bool:
+        return rename_source_key(key, [], self.converters)[1] is not None
+
+    def stop_stacking_experts(self, architecture: str) -> None:
+        stacking = [item for item in self.converters if _stacks_experts(item)]
+        for operation in (operation for item in stacking for operation in item.operations):
+            if type(operation) not in (MergeModulelist, Concatenate, Transpose):
+                raise CheckpointError(f"qx cannot yet run {architecture}'s experts packed: they need {operation}")
+        self.converters = [item for item in self.converters if item not in stacking]
+
+    def _find_expert_projections(self) -> tuple[str, str, str]:
         """What this architecture's checkpoints, and so its adapters, call an expert's gate, up and down."""
-        patterns = [pattern for item in self.converters for pattern in item.source_patterns]
-        is_numbered = any(".w1." in pattern for pattern in patterns)
-        return ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", "down_proj")
+        leaves = {
+            item.target_patterns[0].rpartition(".")[2]: re.findall(r"\*\.(\w+)\.weight", " ".join(item.source_patterns))
+            for item in self.converters
+            if _stacks_experts(item) and "*" in item.source_patterns[0]
+        }
+        found = [*leaves.get("gate_up_proj", ()), *leaves.get("down_proj", ())]
+        return (found[0], found[1], found[2]) if len(found) == 3 else _EXPERT_NAMINGS[0]

@@ -41,8 +41,8 @@ class ExpertsParallel(tensor_parallel.TensorParallelLayer):
     """Each rank holds a slice of every expert's width, and the ranks' outputs are summed once."""
 
     def install_forward(self, module: Any, mesh: Any, **options: Any) -> Any:
-        for expert in module.children():
-            *firsts, down = expert.children()
+        for index in range(module.count):
+            *firsts, down = module.get_submodule(str(index)).children()
             for layer in (*firsts, down):
                 _shard(layer, mesh, of_outputs=layer is not down)
         return super().install_forward(module, mesh, **options)

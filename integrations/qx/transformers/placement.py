@@ -5,24 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
 from quant_methods.checkpoint import Checkpoint
-from quant_methods.checkpoint.tensors import StoredTensor
 from quant_methods.errors import CheckpointError
 from quant_methods.formats import find_weights
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.weights.matrices import round_up
-from quant_methods.weights.packed import PackedWeight
 from qx.transformers import experts
 from qx.transformers.config import QxConfig
 from qx.transformers.modules import DtypeSource, matrix_shape, pack
-from qx.transformers.names import Names, stacks_experts
+from qx.transformers.names import Names
+from qx.transformers.pieces import (
+    DenseWeight,
+    Keyed,
+    Piece,
+    find_pieces,
+    joined_layout,
+    read_dense,
+    read_packed,
+    unstack_experts,
+)
 from qx.transformers.rounding import round_matrices
-from qx.transformers.saving import Origins, Piece
+from qx.transformers.saving import Origins
 
 
 @dataclass
@@ -54,9 +63,9 @@ class Placement:
 
         weights = find_weights(checkpoint)
         claimed = {key for weight in weights.values() for key in weight.tensors}
-        # What is yet to be placed, under the model's names.
+        # Both under the model's names.
         dense_keys = self._rename(key for key in checkpoint.tensors if key not in claimed)
-        self.dense = {name: (key, checkpoint.tensors[key]) for name, key in dense_keys.items()}
+        self.dense = {name: Keyed(key, checkpoint.tensors[key]) for name, key in dense_keys.items()}
         weight_keys = self._rename(f"{name}.weight" for name in weights)
         self.packed = {_module_of(name): weights[_module_of(key)] for name, key in weight_keys.items()}
         if settings.format and weights:
@@ -65,6 +74,7 @@ class Placement:
         self._split_experts(all_of_them=bool(settings.format))
         if settings.format:
             self.packed, self.quantization = round_matrices(model, self.dense, settings)
+        self.matrices = {name: shape for name, module in model.named_modules() if (shape := matrix_shape(module))}
         self._place_packed()
         self._tie()
         self._place_dense()
@@ -92,26 +102,42 @@ class Placement:
         stacks = {name: module for name, module in self.model.named_modules() if experts.is_stacked(module)}
         prefixes = tuple(f"{name}." for name in stacks)
         if stacks and (all_of_them or any(name.startswith(prefixes) for name in self.packed)):
-            for module in stacks.values():
-                experts.split(module, self.names.expert_projections())
-            self.names.converters = [item for item in self.names.converters if not stacks_experts(item)]
+            self.names.stop_stacking_experts(type(self.model).__name__)
+            for name, module in stacks.items():
+                experts.split(module, self.names.expert_projections)
+                unstack_experts(name, module, self.dense)
 
     def _place_packed(self) -> None:
-        for name, module in self.model.named_modules():
-            if (shape := matrix_shape(module)) is None or name not in self.packed:
+        found = {name: find_pieces(name, self.matrices, self._has_matrix) for name in self.matrices}
+        used = set()
+        for name, runs in found.items():
+            if not runs or not any(run.source in self.packed for run in runs):
                 continue
-            weight = self.packed.pop(name)
-            if self.names.converted(f"{name}.weight"):
-                raise CheckpointError(f"transformers rearranges {weight.name} as it loads, which qx cannot do packed")
-            if weight.shape not in (shape, tuple(round_up(size, weight.padding) for size in shape)):
-                raise CheckpointError(f"{_tensors_of(weight)} make a matrix {list(weight.shape)}, not {list(shape)}")
-            layout = weight.layout if weight.shape == shape else weight.layout.cropped(*shape)
-            pack(module, layout, self.exact, self.dtype_source)
-            self.origins.packed[name] = [Piece(weight, 0, shape[0])]
-            self.state_dict[f"{name}.packed"] = LazyTensor(partial(_read_packed, module, weight), (layout.nbytes,))
-        for name, weight in self.packed.items():
-            if not self.names.is_ignored(f"{name}.weight"):
-                raise CheckpointError(f"{_tensors_of(weight)} are unused: {type(self.model).__name__} has no {name}")
+            used |= {run.source for run in runs}
+            pieces = [Piece(self._stored_weight(source), *rows) for source, *rows in runs]
+            module, columns = self.model.get_submodule(name), self.matrices[name][1]
+            for stored, _, _, rows in pieces:
+                if self.names.converted(f"{name}.weight"):
+                    raise CheckpointError(f"transformers rearranges {stored.name} on load, which qx cannot do packed")
+                if not _fits(stored.shape, (rows, columns), stored.padding):
+                    raise CheckpointError(f"{_tensors_of(stored)} make {list(stored.shape)}, not {[rows, columns]}")
+            pack(module, joined_layout(pieces, columns), self.exact, self.dtype_source)
+            self.origins.packed[name] = pieces
+            read = partial(_read_packed, module, pieces, columns)
+            self.state_dict[f"{name}.packed"] = LazyTensor(read, (module.layout.nbytes,))
+        for name, stored in self.packed.items():
+            if name not in used and not self.names.is_ignored(f"{name}.weight"):
+                model, rearranged = type(self.model).__name__, self.names.is_rearranged(f"{name}.weight")
+                reason = (
+                    f"transformers rearranges it for {model}, and qx cannot" if rearranged else f"{model} has no {name}"
+                )
+                raise CheckpointError(f"{_tensors_of(stored)} are unused: {reason}")
+
+    def _has_matrix(self, name: str) -> bool:
+        return name in self.packed or f"{name}.weight" in self.dense
+
+    def _stored_weight(self, name: str) -> StoredWeight:
+        return self.packed[name] if name in self.packed else DenseWeight(*self.dense.pop(f"{name}.weight"))
 
     def _tie(self) -> None:
         """A packed weight is tied through its bytes. A head that is stored beside it wins over the config's flag."""
@@ -132,30 +158,48 @@ class Placement:
 
     def _place_dense(self) -> None:
         wanted = self.model.state_dict()
-        filled = set(self.state_dict)
-        for name, (key, tensor) in self.dense.items():
-            module = _module_of(name)
-            if converted := self.names.converted(name):
-                filled.update(converted)
-            elif name in wanted:
-                filled.add(name)
-                shape = tuple(wanted[name].shape)
-                padding = self.origins.packed[module][0].weight.padding if module in self.origins.packed else 1
-                if tensor.shape not in (shape, tuple(round_up(size, padding) for size in shape)):
-                    raise CheckpointError(f"{tensor} has the wrong shape: the config asks for {list(shape)}")
-                self.origins.dense[name] = key, tensor
-                rows = slice(shape[0]) if shape else slice(None)
-                self.state_dict[name] = LazyTensor(partial(tensor.read, rows), shape)
-                continue
-            elif self.names.is_ignored(name):
-                continue
-            elif name.endswith(".bias") and module in self.origins.packed:
-                self._require_zero(key, tensor, module)
-                continue
-            elif len(tensor.shape) < 2:
+        converted = {name: targets for name in self.dense if (targets := self.names.converted(name))}
+        plain = {name: keyed for name, keyed in self.dense.items() if name not in converted}
+        used = set()
+        for name, placeholder in wanted.items():
+            shape = tuple(placeholder.shape)
+            if runs := self._dense_runs(name, shape, plain):
+                used |= {run.source for run in runs}
+                for source, _, _, rows in runs:
+                    padding = getattr(self.packed.get(_module_of(source)), "padding", 1)
+                    if not _fits(plain[source].tensor.shape, expected := (rows, *shape[1:])[: len(shape)], padding):
+                        raise CheckpointError(f"{plain[source].tensor} has the wrong shape: expected {list(expected)}")
+                self.origins.dense[name] = [Piece(plain[source], *rows) for source, *rows in runs]
+                self.state_dict[name] = LazyTensor(partial(read_dense, self.origins.dense[name]), shape)
+        self._require_filled(wanted, {*self.state_dict, *chain(*converted.values())})
+        for name, keyed in self.dense.items():
+            if name in converted:
+                self.origins.dense[name] = [Piece(keyed, 0, 0, 0)]
+                self.state_dict[name] = LazyTensor(keyed.tensor.read, keyed.tensor.shape)
+            elif name not in used:
+                self._set_aside(name, keyed)
+
+    def _dense_runs(self, name: str, shape: tuple[int, ...], plain: dict[str, Keyed]) -> list[Piece[str]]:
+        module, _, suffix = name.rpartition(".")
+        if name in plain:
+            rows = shape[0] if shape else 0
+            return [Piece(name, 0, rows, rows)]
+        runs = module in self.matrices and find_pieces(module, self.matrices, lambda m: f"{m}.{suffix}" in plain)
+        return [Piece(f"{source}.{suffix}", *rows) for source, *rows in runs or ()]
+
+    def _set_aside(self, name: str, keyed: Keyed) -> None:
+        """A dense tensor that the model has no place for."""
+        key, tensor = keyed
+        if name.endswith(".bias") and _module_of(name) in self.packed and not self.names.is_ignored(name):
+            self.origins.extras[key] = tensor.read()
+            if self.origins.extras[key].any():
+                raise CheckpointError(f"{tensor} is not zero, but the config gives {_module_of(name)} no bias")
+        elif not self.names.is_ignored(name):
+            self.state_dict[name] = LazyTensor(tensor.read, tensor.shape)  # for transformers to report
+            if len(tensor.shape) < 2:
                 self.origins.extras[key] = tensor.read()
-            self.origins.dense[name] = key, tensor
-            self.state_dict[name] = LazyTensor(tensor.read, tensor.shape)  # if unused, transformers reports it
+
+    def _require_filled(self, wanted: Iterable[str], filled: set[str]) -> None:
         for pair in self.model.all_tied_weights_keys.items():
             if filled.intersection(pair):
                 filled.update(pair)
@@ -166,16 +210,14 @@ class Placement:
                 f"{type(self.model).__name__} needs, and qx leaves no weight randomly initialised"
             )
 
-    def _require_zero(self, key: str, bias: StoredTensor, module: str) -> None:
-        self.origins.extras[key] = bias.read()
-        if self.origins.extras[key].any():
-            raise CheckpointError(f"{bias} is not zero, but the config gives {module} no bias")
+
+def _read_packed(module: nn.Module, pieces: list[Piece[StoredWeight]], columns: int) -> torch.Tensor:
+    weight, shard = read_packed(pieces, columns), getattr(module, "shard", None)
+    return (weight if shard is None else shard.cut(weight)).data
 
 
-def _read_packed(module: nn.Module, weight: StoredWeight) -> torch.Tensor:
-    shard = getattr(module, "shard", None)
-    packed: PackedWeight = weight.load()
-    return (packed if shard is None else shard.cut(packed)).data
+def _fits(stored: tuple[int, ...], wanted: tuple[int, ...], padding: int) -> bool:
+    return stored in (wanted, tuple(round_up(size, padding) for size in wanted))
 
 
 def _module_of(key: str) -> str:

@@ -83,12 +83,12 @@ class QxQuantizer(HfQuantizer):
     def describe(self, model: Any) -> str:
         """The format, bits a weight, memory and kernels."""
         weights: Counter[str] = Counter()
-        stored = {id(piece.weight): piece.weight for pieces in self.origins.packed.values() for piece in pieces}
-        for weight in stored.values():
+        stored = {piece.source for pieces in self.origins.packed.values() for piece in pieces}
+        for weight in stored:
             weights[weight.format] += weight.shape[0] * weight.shape[1]
         formats = " + ".join(name for name, _ in weights.most_common()) or "no quantized weights"
         if weights:
-            formats += f", {8 * sum(w.layout.nbytes for w in stored.values()) / weights.total():.2f} bits a weight"
+            formats += f", {8 * sum(w.layout.nbytes for w in stored) / weights.total():.2f} bits a weight"
         device = next((p.device for p in model.parameters() if not p.is_meta), "cpu")
         kernels = ops.backend_name(device) + (" exact" if self.quantization_config.exact else "")
         return f"qx: {formats}, {model.get_memory_footprint() / 1e6:,.1f} MB, {kernels} kernels"

@@ -22,6 +22,7 @@ from quant_methods.weights.packed import PackedWeight, row_blocks
 from qx.transformers.config import QxConfig
 from qx.transformers.modules import matrix_shape
 from qx.transformers.names import OTHER_SENSES
+from qx.transformers.pieces import Keyed
 
 _ROUTER = r"\.(gate|router|shared_expert_gate)\."
 
@@ -57,7 +58,7 @@ class RoundedWeight(StoredWeight):
 
 
 def round_matrices(
-    model: Any, dense: dict[str, tuple[str, StoredTensor]], settings: QxConfig
+    model: Any, dense: dict[str, Keyed], settings: QxConfig
 ) -> tuple[dict[str, StoredWeight], dict[str, Any]]:
     """Take the linear layers out of `dense`. Gives them by the model's names, and their `quantization_config`."""
     assert settings.bits is not None and settings.group_size is not None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,71 +14,108 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 
 from quant_methods.checkpoint.tensors import StoredTensor
 from quant_methods.errors import CheckpointError
-from quant_methods.formats.stored import StoredWeight
+from quant_methods.formats import StoredWeight, save_weights
+from quant_methods.kernels import ops
 from quant_methods.weights.packed import PackedWeight
 from qx.transformers import parallel
-
-
-class Piece(NamedTuple):
-    weight: StoredWeight
-    start: int
-    stop: int
+from qx.transformers.pieces import Keyed, Piece, cropped_layout
 
 
 @dataclass
 class Origins:
     """Where a model's weights came from, by the model's names."""
 
-    packed: dict[str, list[Piece]] = field(default_factory=dict)
-    dense: dict[str, tuple[str, StoredTensor]] = field(default_factory=dict)  # with the checkpoint's key
+    packed: dict[str, list[Piece[StoredWeight]]] = field(default_factory=dict)
+    dense: dict[str, list[Piece[Keyed]]] = field(default_factory=dict)
     extras: dict[str, torch.Tensor] = field(default_factory=dict)  # small ones that the model has no use for, by key
     converters: list[Any] = field(default_factory=list)  # those of transformers that dense tensors went through
+
+
+class Held(NamedTuple):
+    """A piece of a stored module as the model now holds it."""
+
+    piece: Piece[StoredWeight]
+    values: PackedWeight | torch.Tensor
 
 
 def source_tensors(model: Any, origins: Origins) -> tuple[dict[str, torch.Tensor], bool]:
     """The tensors to save, and whether any is packed. A module that has become dense is saved dense."""
     parallel.refuse_if_sharded(model, "saving")
-    state = _state(model)
-    tensors: dict[str, torch.Tensor] = {}
-    any_packed = False
-    for name, (piece,) in origins.packed.items():
-        if f"{name}.packed" in state:
-            tensors |= piece.weight.save(PackedWeight(piece.weight.layout, state.pop(f"{name}.packed")))
-            any_packed = True
-        elif f"{name}.weight" in state:
-            tensors[f"{piece.weight.name}.weight"] = state.pop(f"{name}.weight")
-        else:
-            raise ValueError(f"{name} is wrapped by an adapter: save the PeftModel, or call merge_and_unload() first")
+    state = {
+        key: (load_offloaded_parameter(model, key) if value.is_meta else value).cpu()
+        for key, value in model.state_dict().items()
+    }
     tied = {key for pair in model.get_expanded_tied_weights_keys(all_submodels=True).items() for key in pair}
+    holdings: dict[StoredWeight, list[Held]] = defaultdict(list)
+    for name, pieces in origins.packed.items():
+        for held in _take(model, name, pieces, state):
+            holdings[held.piece.source].append(held)
+
+    tensors, packed = {}, []
+    for stored, helds in holdings.items():
+        helds.sort(key=lambda held: held.piece.start)
+        if all(isinstance(held.values, PackedWeight) for held in helds):
+            packed.append((stored, _reassembled(stored, helds)))
+        else:
+            tensors[f"{stored.name}.weight"] = torch.cat([_dense(held.values, model.dtype) for held in helds])
+    tensors |= save_weights(packed)
     for key in [key for key in state if key.endswith(".packed")]:  # tied when loaded, and never stored
-        name = key.removesuffix(".packed")
-        del state[key]
+        name, data = key.removesuffix(".packed"), state.pop(key)
         if f"{name}.weight" not in tied:
-            tensors[f"{name}.weight"] = model.get_submodule(name).dequantize().cpu()
+            tensors[f"{name}.weight"] = ops.dequantize(data, model.get_submodule(name).layout, model.dtype)
 
-    reverting = SimpleNamespace(_weight_conversions=origins.converters, config=model.config)
-    for name, values in revert_weight_conversion(reverting, state).items():
-        key, stored = origins.dense.get(name, (name, None))
-        if stored is not None:
-            tensors[key] = _as_stored(values, stored)
-        elif name not in tied:
-            tensors[key] = values
-    if any_packed:
-        tensors = origins.extras | tensors
-    return tensors, any_packed
+    state = revert_weight_conversion(
+        SimpleNamespace(_weight_conversions=origins.converters, config=model.config), state
+    )
+    tensors |= _dense_sources(state, origins.dense)
+    tensors |= {name: values for name, values in state.items() if name not in origins.dense and name not in tied}
+    return origins.extras | tensors if packed else tensors, bool(packed)
 
 
-def _state(model: Any) -> dict[str, torch.Tensor]:
-    state = model.state_dict().items()
-    return {key: (load_offloaded_parameter(model, key) if value.is_meta else value).cpu() for key, value in state}
+def _take(model: Any, name: str, pieces: list[Piece[StoredWeight]], state: dict[str, torch.Tensor]) -> Iterator[Held]:
+    if f"{name}.packed" in state:
+        return map(Held, pieces, PackedWeight(model.get_submodule(name).layout, state.pop(f"{name}.packed")).parts)
+    if f"{name}.weight" in state:
+        return map(Held, pieces, _runs(state.pop(f"{name}.weight"), pieces))
+    raise ValueError(f"{name} is wrapped by an adapter: save the PeftModel, or call merge_and_unload() first")
 
 
-def _as_stored(values: torch.Tensor, stored: StoredTensor) -> torch.Tensor:
-    """The source's own bits, unless the values have changed. The model's dtype may have rounded them."""
+def _runs(values: torch.Tensor, pieces: list[Piece[Any]]) -> list[torch.Tensor]:
+    return [values] if len(pieces) == 1 else list(values.split([piece.stop - piece.start for piece in pieces]))
+
+
+def _dense(values: PackedWeight | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return ops.dequantize(values.data, values.layout, dtype) if isinstance(values, PackedWeight) else values
+
+
+def _reassembled(stored: StoredWeight, helds: list[Any]) -> PackedWeight:
+    piece, whole = helds[0]
+    if not piece.is_whole:
+        whole = PackedWeight.empty(cropped_layout(piece, whole.layout.in_features))
+        for piece, values in helds:
+            whole.paste_rows(values, piece.start)
+    return PackedWeight(stored.layout, whole.data)
+
+
+def _dense_sources(state: Mapping[str, torch.Tensor], dense: dict[str, list[Piece[Keyed]]]) -> dict[str, torch.Tensor]:
+    runs: dict[str, dict[int, torch.Tensor]] = defaultdict(dict)
+    stored = {}
+    for name in dense.keys() & state.keys():
+        for piece, values in zip(dense[name], _runs(state[name], dense[name]), strict=True):
+            runs[piece.source.key][piece.start], stored[piece.source.key] = values, piece.source.tensor
+    return {key: _as_stored([run for _, run in sorted(runs[key].items())], stored[key]) for key in runs}
+
+
+def _as_stored(runs: list[torch.Tensor], stored: StoredTensor) -> torch.Tensor:
+    """The source's own bits, which the model's dtype may have rounded, unless the values have changed."""
+    values = runs[0] if len(runs) == 1 else torch.cat(runs)
     try:
         source = stored.read()
     except (OSError, CheckpointError):  # the checkpoint is gone
-        narrowed = values.to(getattr(torch, stored.dtype), copy=True)
-        return narrowed if torch.equal(narrowed.to(values.dtype), values) else values.clone()
-    loaded = source[: len(values)] if source.ndim else source  # a bias may be padded
-    return source if torch.equal(loaded.to(values.dtype), values) else values.clone()
+        source = None
+    if source is not None:
+        loaded = source[: len(values)] if source.ndim == 1 else source  # a bias may be padded
+        if torch.equal(loaded.to(values.dtype), values):
+            return source
+    narrowed = values.to(getattr(torch, stored.dtype), copy=True)
+    return narrowed if torch.equal(narrowed.to(values.dtype), values) else values.clone()
