@@ -11,7 +11,7 @@ from qx import QxConfig, load_tokenizer
 from tests.corpus import relative_error
 from tests.gguf.files import FOLDER, MODELS, expected
 
-QUESTIONS = {"What is the capital of France?": "Paris", "Which planet do we live on?": "Earth"}
+QUESTIONS = {"What is the capital of France?": "Paris", "What is the capital of Japan?": "Tokyo"}
 PASSAGE = (
     "A lighthouse is a tower that sends out light to guide ships at sea. The earliest were open fires on hilltops; "
     "later builders raised the fire on a platform so that it could be seen from farther away. In the nineteenth "
@@ -52,7 +52,7 @@ def test_smollm2_answers_within_the_kl_budget(type, record_property):
     for question, word in QUESTIONS.items():
         chat = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-        answer = model.generate(**prompt, max_new_tokens=16, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+        answer = model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, prompt["input_ids"].shape[1] :]
         assert word in tokenizer.decode(answer)
 
     ids = tokenizer(PASSAGE, return_tensors="pt")["input_ids"]

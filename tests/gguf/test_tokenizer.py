@@ -5,7 +5,7 @@ import shutil
 import pytest
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from benchmarks import llama_cpp
 from quant_methods.checkpoint import open_checkpoint
@@ -153,7 +153,9 @@ def test_gpt2_tokenizes_like_its_own_tokenizer():
 
 @pytest.mark.slow
 def test_smollm2_tokenizes_and_chats_like_its_own_tokenizer():
-    ours, theirs = load_tokenizer(llama_cpp.smollm2_gguf("BF16")), load_tokenizer(llama_cpp.SMOLLM2)
+    ours = load_tokenizer(llama_cpp.smollm2_gguf("BF16"))
+    # AutoTokenizer would drop the splitting of digits that SmolLM2's tokenizer.json has.
+    theirs = PreTrainedTokenizerFast.from_pretrained(llama_cpp.SMOLLM2)
     assert_same_tokens(ours, theirs)
     assert ours.apply_chat_template(CHAT, add_generation_prompt=True) == theirs.apply_chat_template(
         CHAT, add_generation_prompt=True

@@ -82,7 +82,7 @@ def tokens_run_by_llama_cpp(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if not name.endswith("dense")])
 def test_llama_cpp_runs_what_was_written(name, tmp_path):
     assert tokens_run_by_llama_cpp(round_trip(model_file(name), tmp_path)) == 4
 

@@ -128,7 +128,7 @@ def random_model(case):
 
 
 def save_tokenizer(case, folder):
-    if case.model_type == "gpt2":
+    if case.model_type in ("gpt2", "qwen3_moe"):
         trained = ByteLevelBPETokenizer()
         trained.train_from_iterator(TEXT, VOCABULARY, 1, show_progress=False, special_tokens=["<|endoftext|>"])
         trained.save(str(folder / "tokenizer.json"))

@@ -33,7 +33,7 @@ def write_gguf(checkpoint: Checkpoint, out: str | Path, location: Location | Non
     """
     if (method := checkpoint.quantization.get("quant_method")) != QX_FORMAT["quant_method"]:
         raise CheckpointError(
-            f"only a model that came from GGUF can be written as GGUF; this one is {method or 'dense'}"
+            f"only a packed model that came from GGUF can be written as GGUF; this one is {method or 'dense'}"
         )
     out, config = Path(out), checkpoint.config
     tensors = _outgoing_tensors(checkpoint, out)
