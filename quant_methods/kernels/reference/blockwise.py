@@ -69,8 +69,12 @@ def dequantize(data: Tensor, layout: Layout, dtype: torch.dtype, decoder: Decode
     out = data.new_empty(layout.out_features, layout.in_features, dtype=dtype)
     with torch.autocast(data.device.type, enabled=False):
         for weight, first in _placed(data, layout):
-            for rows in row_blocks(weight.part):
-                kept, place = _window(weight.part, rows, first)
+            part = weight.part
+            # A decoder may give a block transposed, and copying that is only fast while it fits the cache.
+            step = next(row_blocks(part, 1 << 16 if data.is_cpu else 1 << 24)).stop
+            for start in range(part.out_start // step * step, part.out_start + part.out_features, step):
+                rows = slice(start, min(start + step, part.matrix.rows))
+                kept, place = _window(part, rows, first)
                 out[place] = _folded(weight, rows, decoder)[kept]
     return out
 
