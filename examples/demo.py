@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, TextStreamer
+from transformers.utils.logging import disable_progress_bar
 
 from qx import QxConfig, load_tokenizer
 
@@ -29,6 +30,7 @@ def main():
     parser.add_argument("--max-new-tokens", type=int, default=64)
     parser.add_argument("--out", type=Path, default=Path(".cache/demo"))
     args = parser.parse_args()
+    disable_progress_bar()
 
     # A dense model is rounded to nearest as it loads.
     rounding = QxConfig(format="gptq", bits=4, group_size=32)

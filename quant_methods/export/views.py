@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,9 +13,9 @@ from quant_methods.checkpoint.tensors import DerivedTensor, StoredTensor
 from quant_methods.errors import CheckpointError
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.kernels import ops
-from quant_methods.weights.packed import PackedWeight
+from quant_methods.weights.layout import Layout
 
-BLOCK_ELEMENTS = 2**24
+BLOCK_ELEMENTS = 2**21  # small enough for the allocator to reuse: fresh pages cost more than filling them
 _ROW_MULTIPLE = 128  # a cut here falls between strips, and between EXL3's Hadamard blocks
 
 
@@ -33,7 +34,7 @@ class Dequantizer:
 
     def __init__(self, dtype: str, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
-        self._last: tuple[StoredWeight, PackedWeight] | None = None
+        self._last: tuple[StoredWeight, torch.Tensor] | None = None
 
     def __call__(self, weight: StoredWeight, shape: tuple[int, int]) -> StoredTensor:
         """`shape` is the layer's, without any padding that the writer added."""
@@ -42,14 +43,11 @@ class Dequantizer:
     def _read(self, weight: StoredWeight, shape: tuple[int, int], rows: slice) -> torch.Tensor:
         if self._last is None or self._last[0] is not weight:
             self._last = None  # free it before the next is read
-            self._last = weight, weight.load()
-        packed = self._last[1]
-        if shape != weight.shape:
-            packed = PackedWeight(packed.layout.cropped(*shape), packed.data)
+            self._last = weight, weight.load().data.to(self._device)
         start, stop, _ = rows.indices(shape[0])
-        if stop - start < shape[0]:
-            packed = packed.cut_rows(start, stop)
-        return ops.dequantize(packed.data.to(self._device), packed.layout, getattr(torch, self._dtype)).cpu()
+        (part,) = weight.layout.parts
+        window = replace(part, out_start=part.out_start + start, out_features=stop - start, in_features=shape[1])
+        return ops.dequantize(self._last[1], Layout.of(window), getattr(torch, self._dtype)).cpu()
 
 
 def transposed(tensor: StoredTensor) -> StoredTensor:

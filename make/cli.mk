@@ -1,0 +1,4 @@
+.PHONY: bench-dequantize
+
+bench-dequantize: $(INSTALLED) gptqmodel
+	$(PYTHON) -m benchmarks.dequantize
