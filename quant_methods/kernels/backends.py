@@ -6,6 +6,8 @@ import warnings
 from functools import cache
 from types import ModuleType
 
+import torch
+
 from quant_methods.kernels import reference
 
 
@@ -13,7 +15,7 @@ from quant_methods.kernels import reference
 def backend(device_type: str) -> ModuleType:
     if device_type == "cpu":
         return _cpu_backend()
-    return reference
+    return _cuda_backend() if device_type == "cuda" else reference
 
 
 def _cpu_backend() -> ModuleType:
@@ -27,3 +29,15 @@ def _cpu_backend() -> ModuleType:
         )
         return reference
     return cpu
+
+
+def _cuda_backend() -> ModuleType:
+    if torch.version.hip:
+        warnings.warn("qx is on its slow reference kernels, because its GPU kernels are for NVIDIA only.", stacklevel=2)
+        return reference
+    try:
+        from quant_methods.kernels import triton
+    except ImportError as error:
+        warnings.warn(f"qx is on its slow reference kernels, because Triton did not load ({error}).", stacklevel=2)
+        return reference
+    return triton
