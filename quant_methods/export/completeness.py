@@ -46,6 +46,18 @@ def faults(checkpoint: Checkpoint, weights: Mapping[str, StoredWeight]) -> Itera
             yield f"{name} is unused: the config has {layers} layers"
 
 
+def spare_biases(checkpoint: Checkpoint, weights: Mapping[str, StoredWeight]) -> list[str]:
+    """Biases of quantized modules that the architecture has no place for. Older writers store zeros for them."""
+    if (wanted := _wanted(checkpoint.config, len(checkpoint.tensors))) is None:
+        return []
+    modules = {common_name(name) for name in wanted}
+    for fused, parts in FUSED.items():
+        modules |= {name.replace(parts[0], fused) for name in modules}
+        modules |= {name.replace(fused, part) for name in modules for part in parts}
+    unbiased = (name for name in weights if common_name(name) in modules and common_name(f"{name}.bias") not in modules)
+    return [f"{name}.bias" for name in unbiased if f"{name}.bias" in checkpoint.tensors]
+
+
 def _wanted(config: dict[str, Any], tensor_count: int | None) -> Shapes | None:
     """Each module's shape as [out, in]. An absurd count in the config is followed only until something is missing."""
     model_type = str(config.get("model_type"))

@@ -14,11 +14,11 @@ from quant_methods.errors import CheckpointError
 from quant_methods.export import views
 from quant_methods.export.adapter import Adapter, read_adapter
 from quant_methods.export.architecture import EMBEDDINGS, HEADS, find_module, is_conv1d, model_dtype, true_shape
-from quant_methods.export.completeness import faults
+from quant_methods.export.completeness import faults, spare_biases
 from quant_methods.export.merging import merge
 from quant_methods.export.naming import as_transformers_reads
 from quant_methods.export.writer import Blocks, CheckpointWriter
-from quant_methods.formats import find_weights
+from quant_methods.formats import StoredWeight, find_weights
 from quant_methods.formats.reader import ACTIVATION_SCALES
 
 __all__ = ["dense_checkpoint", "read_adapter", "write_tensors"]
@@ -40,12 +40,7 @@ def dense_checkpoint(
         raise CheckpointError(fault)
     # A merge starts from exact values, so that the sum is rounded only once.
     dequantized = views.Dequantizer("float32" if adapter else target, torch.device(device))
-    packed = {key for weight in weights.values() for key in weight.tensors}
-    tensors = {
-        key: tensor
-        for key, tensor in checkpoint.tensors.items()
-        if key not in packed and not (checkpoint.quantization and key.rpartition(".")[2] in ACTIVATION_SCALES)
-    }
+    tensors = _unquantized(checkpoint, weights)
     for name, weight in weights.items():
         shape = true_shape(weight, checkpoint.config)
         tensor = dequantized(weight, shape)
@@ -67,6 +62,19 @@ def dense_checkpoint(
         if key in changed or (tensor.dtype in FLOAT_DTYPES and not kept and tensor.dtype != target):
             tensors[key] = views.converted(tensor, target, computed=key in changed)
     return Checkpoint(config, {}, dict(sorted(tensors.items())), checkpoint.generation_config)
+
+
+def _unquantized(checkpoint: Checkpoint, weights: dict[str, StoredWeight]) -> dict[str, StoredTensor]:
+    """The tensors that are neither packed nor a quantizer's leavings."""
+    dropped = {key for weight in weights.values() for key in weight.tensors}
+    for key in spare_biases(checkpoint, weights):
+        if checkpoint.tensors[key].read().any():
+            raise CheckpointError(f"{key} is not zero, but the config gives its module no bias")
+        dropped.add(key)
+    if checkpoint.quantization:  # outside a packed module, a `v_bias` is some vision model's own
+        scales = tuple(f".{suffix}" for suffix in ACTIVATION_SCALES if not suffix.endswith("bias"))
+        dropped |= {key for key in checkpoint.tensors if key.endswith(scales)}
+    return {key: tensor for key, tensor in checkpoint.tensors.items() if key not in dropped}
 
 
 def _dense_config(

@@ -1,4 +1,5 @@
 import argparse
+import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -64,6 +65,15 @@ def test_a_damaged_file_is_one_line_and_a_failure(command, fault, tmp_path, caps
     line = error_line(capsys)
     assert str(path) in line
     assert fault in line
+
+
+def test_what_transformers_logs_about_a_checkpoint_stays_plain_text(tmp_path, capsys, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    source = edited_copy(GPTQ, tmp_path / "source", lambda tensors: tensors.update({"odd\x1b]0;x\x07": torch.ones(1)}))
+    qx("generate", source, *PROMPT)
+    said = capsys.readouterr().err + caplog.text
+    assert r"odd\x1b]0;x\x07" in said
+    assert "\x07" not in said
 
 
 def test_a_prompt_that_does_not_fit_is_refused(tmp_path, capsys):

@@ -8,7 +8,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from benchmarks.dequantize import convert, dense_sizes, tenfold
 from quant_methods.export import views
 from quant_methods.formats.gptq import gptq_tensors
 from quant_methods.quantize.rtn import round_to_nearest
@@ -56,6 +58,37 @@ def test_an_unknown_architecture_converts_and_all_else_is_unchanged(tmp_path):
     for name in "chat_template.jinja", "tokenizer.json", "generation_config.json":
         assert (tmp_path / "out" / name).read_bytes() == before[source / name]
     assert before == {path: path.read_bytes() for path in source.glob("*.*")}
+
+
+def test_spare_biases_are_dropped_only_if_zero(tmp_path, capsys):
+    for name, bias in ("zero", torch.zeros(256)), ("other", torch.ones(256)):
+        edited_copy(GPTQ, tmp_path / name, lambda tensors, bias=bias: tensors.update({f"{DOWN}.bias": bias}))
+    assert qx("dequantize", tmp_path / "other", tmp_path / "out") == 1
+    assert f"{DOWN}.bias is not zero" in error_line(capsys)
+    assert qx("dequantize", tmp_path / "zero", tmp_path / "out") == 0
+    assert f"{DOWN}.bias" not in read_tensors(tmp_path / "out")
+
+
+def test_stacked_mxfp4_experts_match_transformers_own_dequantizer(tmp_path, capsys):
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.for_model("gpt_oss", vocab_size=64, num_hidden_layers=1, num_local_experts=4, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "dense")
+    wanted = read_tensors(tmp_path / "dense")
+
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(118, 124, blocks.shape[:3], dtype=torch.uint8)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            wanted[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+    source = edited_copy(tmp_path / "dense", tmp_path / "source", pack, quantization_config={"quant_method": "mxfp4"})
+    assert qx("inspect", source, "--json") == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["memory_bytes"] == sum(tensor.nbytes for tensor in read_tensors(source).values())
+    assert qx("dequantize", source, tmp_path / "out") == 0
+    torch.testing.assert_close(read_tensors(tmp_path / "out"), wanted, rtol=0, atol=0)
 
 
 def _scale_up(name, value):
@@ -149,6 +182,23 @@ def test_a_stopped_run_leaves_nothing_complete_and_resumes(stop, tmp_path):
     written = read_tensors(out)
     assert len(written) == 600
     assert all(torch.equal(tensor, written[f"0.{DOWN}.weight"]) for tensor in written.values())
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_with_the_model(tmp_path):
+    codes, groups = torch.randint(16, (2048, 2048), dtype=torch.uint8), torch.arange(2048, dtype=torch.int32) // 128
+    packed = gptq_tensors(codes, torch.ones(2048, 16).half(), codes[:, :16].clamp(min=1), groups, bits=4)
+    tensors = {f"model.layers.0.{index}.{suffix}": t.clone() for index in range(6) for suffix, t in packed.items()}
+    (source := tmp_path / "source").mkdir()
+    save_file(tensors, source / "model.safetensors")
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+    (source / "config.json").write_text(json.dumps({"quantization_config": settings}))
+
+    small, large = tenfold(source, tmp_path)
+    assert sum(dense_sizes(large)) >= 10 * sum(dense_sizes(small))
+    small_run, large_run = (convert(path, tmp_path / "out") for path in (small, large))
+    assert large_run.peak_bytes - small_run.peak_bytes < 2 * max(dense_sizes(large))
+    assert large_run.peak_bytes - large_run.idle_bytes < 2 * max(dense_sizes(large)) + 100e6
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from pathlib import Path
 from quant_methods.checkpoint import find_checkpoint, open_checkpoint
 from quant_methods.checkpoint.location import Location
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
+from quant_methods.errors import CheckpointError
 from quant_methods.export.side_files import TOKENIZER_FILES, copy_side_files
 from qx.cli.arguments import add_model_arguments, add_output_arguments
 from qx.cli.terminal import one_line, progress_bar, size
@@ -60,7 +61,10 @@ def save_side_files(location: Location, gguf_file: str | None, folder: Path, ada
     else:
         from qx import load_tokenizer
 
-        load_tokenizer(location.root, gguf_file=gguf_file, **location.hub_options).save_pretrained(folder)
+        try:
+            load_tokenizer(location.root, gguf_file=gguf_file, **location.hub_options).save_pretrained(folder)
+        except CheckpointError as error:  # the weights are still of use, with the original model's tokenizer
+            print(f"qx: warning: no tokenizer is written: {one_line(error)}", file=sys.stderr)
     if adapter is not None and adapter.is_dir():
         copy_side_files(Location(str(adapter)), folder, TOKENIZER_FILES)
 

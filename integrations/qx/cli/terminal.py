@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import sys
@@ -60,8 +61,17 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         yield report
 
 
+class _PlainRecord(logging.LogRecord):
+    """Libraries log a checkpoint's names as they are, among colour codes of their own."""
+
+    def getMessage(self) -> str:
+        return plain(re.sub("\x1b\\[[0-9;]*m", "", super().getMessage()))
+
+
 def exit_status(command: Callable[[], int | None]) -> int:
     """Run a command, and report its failure in one line. QX_DEBUG=1 gives the traceback."""
+    usual_record = logging.getLogRecordFactory()
+    logging.setLogRecordFactory(_PlainRecord)
     try:
         status = command() or 0
         sys.stdout.flush()
@@ -76,6 +86,8 @@ def exit_status(command: Callable[[], int | None]) -> int:
             raise
         print(f"qx: error: {one_line(_explain(error))[:_LONGEST_ERROR]}", file=sys.stderr)
         return 1
+    finally:
+        logging.setLogRecordFactory(usual_record)
     return status
 
 
