@@ -48,13 +48,17 @@ class AffineReader(Reader):
     def write(self, weight: Affine) -> Arrays:
         """The format's tensors, by suffix."""
 
-    def fit_group_size(self, declared: int) -> int:
-        """The config's group size (-1 for whole rows, 0 if unknown), unless the tensors clearly have another."""
+    def fit_group_size(self, declared: int, corroborated: bool = True) -> int:
+        """The config's group size (-1 for whole rows, 0 if unknown), unless the tensors clearly have another.
+
+        `corroborated`: the zero points have as many groups as the scales, so the scales are not simply damaged.
+        """
         columns = self.shape[1]
         if declared > 0 and ceil_div(columns, declared) == self.groups:
             return min(declared, columns)
         size, left_over = divmod(columns, self.groups)
-        if self.groups == 1 or (not left_over and size.bit_count() == 1):
+        may_differ = corroborated or not declared or (declared < 0 and self.groups == 1)
+        if may_differ and (self.groups == 1 or (not left_over and size.bit_count() == 1)):
             return size
         raise self.misshapen(f"groups of {declared}" if declared else "whole groups, and the config has no group_size")
 

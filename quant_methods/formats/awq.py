@@ -60,8 +60,7 @@ class GemmWeight(AffineReader):
         super().__init__(name)
         columns, words = self.claim(tensors, "qweight", ("int32",), (None, None)).shape
         self.groups = self.claim(tensors, "scales", FLOAT_DTYPES, (None, 8 * words)).shape[0]
-        if self.key("qzeros") in tensors or settings.get("zero_point", True):
-            self.claim(tensors, "qzeros", ("int32",), (self.groups, words))
+        self.claim(tensors, "qzeros", ("int32",), (self.groups, words))
         self.shape = (8 * words, columns)
         self.group_size = self.fit_group_size(settings.get("group_size", 0))
 
@@ -73,7 +72,7 @@ class GemmWeight(AffineReader):
         return self.read("scales").T
 
     def read_zeros(self) -> Array:
-        return _unpack_gemm(self.read("qzeros")) if self.has("qzeros") else np.array(8)
+        return _unpack_gemm(self.read("qzeros"))
 
     def write(self, weight: Affine) -> Arrays:
         return {"qweight": _pack_gemm(weight.codes), "qzeros": _pack_gemm(weight.zeros), "scales": weight.scales.T}

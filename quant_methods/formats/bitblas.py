@@ -31,7 +31,8 @@ class BitblasWeight(AffineReader):
         rows, nbytes = self.claim(tensors, "qweight", ("int8",), (None, None)).shape
         scales = self.claim(tensors, "scales", ("float16", "bfloat16"), (rows, None))
         self.shape, self.groups = (rows, nbytes * 8 // self.bits), scales.shape[1]
-        self.format, self.group_size = f"BitBLAS {self.bits}-bit", self.fit_group_size(settings.get("group_size", 0))
+        self.format = f"BitBLAS {self.bits}-bit"
+        self.group_size = self.fit_group_size(settings.get("group_size", 0), corroborated=False)
         if nbytes % 4:
             raise self.misshapen("rows of whole 32-bit words")
         self.positions = np.array(POSITIONS[self.bits]) if scales.dtype == "float16" else np.arange(32 // self.bits)

@@ -88,6 +88,8 @@ class FourBitWeight(Reader):
         stored = self.read("weight.absmax")
         if not self.is_nested:
             return stored
+        for suffix in "weight.nested_absmax", "weight.nested_quant_map":
+            self.read(suffix)  # refuses values that are not finite
         table, factors = self._nesting(len(stored))
         with np.errstate(all="ignore"):
             scales = (table[stored] * factors + np.float32(self.nested_offset)).view(np.uint32)

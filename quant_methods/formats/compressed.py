@@ -107,6 +107,8 @@ class CompressedIntegers(AffineReader):
             self.whole_codes = self.claim(tensors, "weight_packed", ("int32",), (None, None)).shape[1] != streamed
             if self.tensor("weight_packed").shape != (rows, self._words(columns)):
                 raise self.misshapen(f"{rows} x {columns} codes of {self.bits} bits")
+            if 32 % self.bits and streamed == ceil_div(columns, 32 // self.bits) > 1:
+                raise CheckpointError(f"{self.key('weight_packed')} is too narrow to tell which way it was packed")
         else:
             rows, columns = self.claim(tensors, "weight", ("int8",), (None, None)).shape
         self.shape, self.group_size = (rows, columns), min(group_size, columns) if group_size > 0 else columns
@@ -117,7 +119,7 @@ class CompressedIntegers(AffineReader):
         if self.key(ZEROS) in tensors or not scheme.get("sym", True):
             packed_zeros = self.claim(tensors, ZEROS, ("int8", "int32")).dtype == "int32"
             self.claim(tensors, ZEROS, (), (self._words(rows), self.groups) if packed_zeros else scale.shape)
-        if self.key("weight_g_idx") in tensors or scheme.values.get("actorder") in ("group", True):
+        if self.key("weight_g_idx") in tensors or scheme.values.get("actorder") in ("group", "dynamic", True):
             self.claim(tensors, "weight_g_idx", ("int32", "int64"), (columns,))
         self.keep_activation_scales(tensors)
 

@@ -33,15 +33,16 @@ SIDES = {"input_scales": "su", "output_scales": "sv"}
 RESCALED_MODEL_TYPES = ("laguna", "mistral4")
 
 
-def read_exl3(name: str, tensors: Tensors) -> Reader:
-    is_embedding = f"{name}.signs" in tensors or len(tensors[f"{name}.trellis"].shape) == 2
-    return (Exl3Embedding if is_embedding else Exl3Weight)(name, tensors)
+def read_exl3(name: str, tensors: Tensors, usual_codebook: str) -> Reader:
+    trellis = tensors.get(f"{name}.trellis")
+    is_embedding = f"{name}.signs" in tensors or (trellis and len(trellis.shape) == 2)
+    return Exl3Embedding(name, tensors) if is_embedding else Exl3Weight(name, tensors, usual_codebook)
 
 
 class Exl3Weight(Reader):
     padding = HADAMARD
 
-    def __init__(self, name: str, tensors: Tensors) -> None:
+    def __init__(self, name: str, tensors: Tensors, usual_codebook: str) -> None:
         super().__init__(name)
         down, across, ring = self.claim(tensors, "trellis", ("int16",), (None, None, None)).shape
         self.shape, self.half_bits = (16 * across, 16 * down), ring // 8
@@ -53,7 +54,7 @@ class Exl3Weight(Reader):
                 self.claim(tensors, side, ("int16",), (tiles,))
             else:
                 self.claim(tensors, f"{side}h", FLOAT_DTYPES, (16 * tiles,))
-        self.codebook = next((marker for marker in MULTIPLIERS if self.key(marker) in tensors), "3inst")
+        self.codebook = next((marker for marker in MULTIPLIERS if self.key(marker) in tensors), usual_codebook)
         if self.codebook in MULTIPLIERS:
             self.claim(tensors, self.codebook, ("int32", "uint32"), (), (1,))
 

@@ -16,7 +16,17 @@ PACKED_SUFFIXES = frozenset(
         *("qweight", "qzeros", "g_idx", "scaled_zeros", "trellis", "suh", "svh", "mcg", "mul1", "channel_scales"),
         *("weight_packed", "weight_scale", "weight_scale_2", "weight_scale_inv", "weight_global_scale"),
         *("weight_zero_point", "weight_g_idx", "weight_shape", "pre_quant_scale", "_pre_quant_scale", "bitmask"),
-        *("SCB", "absmax", "quant_map", "W_q", "B_24", "gate_up_proj_blocks", "down_proj_blocks"),
+        *(
+            "SCB",
+            "absmax",
+            "quant_map",
+            "W_q",
+            "B_24",
+            "gate_up_proj_blocks",
+            "down_proj_blocks",
+            "gate_up_proj_scales",
+            "down_proj_scales",
+        ),
         *TYPES,
     )
 )

@@ -35,7 +35,7 @@ class MarlinWeight(AffineReader):
         self.shape = (words // 2, 16 * tiles)
         if words % 128 or settings.get("bits", 4) != 4:
             raise self.misshapen("Marlin's tiles of 64 outputs at 4 bits")
-        self.group_size = self.fit_group_size(settings.get("group_size", 0))
+        self.group_size = self.fit_group_size(settings.get("group_size", 0), corroborated=False)
         if self.key("workspace") in tensors:  # the kernel's scratch space, which early writers saved
             self.claim(tensors, "workspace", ())
             self.keep("workspace")

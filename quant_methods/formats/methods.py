@@ -16,6 +16,7 @@ from quant_methods.formats.overrides import Overrides
 from quant_methods.formats.paroquant import ParoWeight
 from quant_methods.formats.rotation import ROTATED_MODULES, RotatedWeight
 from quant_methods.formats.scaled import FP8, MXFP4, NVFP4, ScaledWeight
+from quant_methods.formats.stacked import read_stack
 from quant_methods.formats.stored import StoredWeight
 
 Weights = Iterator[StoredWeight]
@@ -53,7 +54,7 @@ def _gptq(checkpoint: Checkpoint, settings: Settings) -> Weights:
     layout = settings.choice("format", (*gptq.DIALECTS, "marlin", "bitblas"))
     rotation = settings.choice("rotation", ("", "hadamard", "random"))
     settings_of, tensors = _dynamic(settings), checkpoint.tensors
-    for name in _modules_with(checkpoint, "qweight", "qzeros", "B", "weight"):
+    for name in _modules_with(checkpoint, "qweight", "qzeros", "B", "s", "weight"):
         is_rotated = bool(rotation) and name.endswith(ROTATED_MODULES)
         is_plain = layout != "bitblas" and (f"{name}.qweight" in tensors or f"{name}.qzeros" in tensors)
         if is_plain:
@@ -63,7 +64,7 @@ def _gptq(checkpoint: Checkpoint, settings: Settings) -> Weights:
             raise CheckpointError(f"{name} is not in GPTQ's own layout, which rotation needs")
         elif f"{name}.qweight" in tensors:
             yield BitblasWeight(name, tensors, settings_of(name))
-        elif f"{name}.B" in tensors:
+        elif f"{name}.B" in tensors or f"{name}.s" in tensors:
             yield MarlinWeight(name, tensors, settings_of(name))
 
 
@@ -108,7 +109,11 @@ def _exl3(checkpoint: Checkpoint, settings: Settings) -> Weights:
             f"EXL3 checkpoints of {model_type} are not supported: exllamav3 rescales their experts by a factor that "
             "the checkpoint does not record"
         )
-    return (exl3.read_exl3(name, checkpoint.tensors) for name in _modules_with(checkpoint, "trellis"))
+    # A module that has lost its marker would pass for 3inst.
+    codebook = settings.get("codebook", "")
+    is_marked = codebook in exl3.MULTIPLIERS and _modules_with(checkpoint, codebook)
+    for name in _modules_with(checkpoint, "trellis", "su", "sv", "signs"):
+        yield exl3.read_exl3(name, checkpoint.tensors, codebook if is_marked else "3inst")
 
 
 def _compressed_tensors(checkpoint: Checkpoint, settings: Settings) -> Weights:
@@ -139,6 +144,12 @@ def _modelopt(checkpoint: Checkpoint, settings: Settings) -> Weights:
         else:
             spelling = replace(FP8, block=(128, 128) if scale and len(scale.shape) == 4 else None)
         yield ScaledWeight(name, checkpoint.tensors, spelling)
+
+
+def _mxfp4(checkpoint: Checkpoint, settings: Settings) -> Weights:
+    for key in checkpoint.tensors:
+        if key.endswith("_proj_blocks"):
+            yield from read_stack(key.removesuffix("_blocks"), checkpoint.tensors)
 
 
 def _bitsandbytes(checkpoint: Checkpoint, settings: Settings) -> Weights:
@@ -173,6 +184,7 @@ METHODS: dict[str, Callable[[Checkpoint, Settings], Weights]] = {
     "fp8": _fp8,
     "fbgemm-fp8": _fp8,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
     "bitsandbytes": _bitsandbytes,
     "mlx": _mlx,
     "qx": _qx,

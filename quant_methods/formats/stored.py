@@ -34,4 +34,7 @@ class StoredWeight(ABC):
 
     @abstractmethod
     def save(self, weight: PackedWeight) -> dict[str, torch.Tensor]:
-        """The inverse of `load`: `tensors`, bit for bit, without opening the source again."""
+        """The inverse of `load`: `tensors`, bit for bit, without opening the source again.
+
+        Experts that lie in one stacked tensor each give their slice of it; `save_weights` puts those together.
+        """

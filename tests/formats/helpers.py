@@ -1,14 +1,18 @@
 import json
 import shutil
+from typing import NamedTuple
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from quant_methods.checkpoint import Checkpoint, open_checkpoint
 from quant_methods.checkpoint.tensors import MemoryTensor
 from quant_methods.formats import find_weights
 from quant_methods.kernels import ops
-from tests.corpus import corpus_folder
+from tests.corpus import SMALL_CORPUS, corpus_folder, relative_error
+
+LAYERS = SMALL_CORPUS.parent / "layers"
 
 
 def dense(weight):
@@ -39,6 +43,29 @@ def read_layer(tensors, quantization, name="layer", config=None):
     weight = stored.load()
     assert_round_trip(stored, weight)
     return dense(weight)
+
+
+def sample(name):
+    """A file of tests/data/layers: its tensors by suffix, its config, and the first rows of its dense weight."""
+    with safe_open(LAYERS / f"{name}.safetensors", "pt") as file:
+        about, tensors = file.metadata(), {key: file.get_tensor(key).clone() for key in file.offset_keys()}
+    rows = tensors.pop("expected")
+    tensors = {key.removeprefix(about["module"] + "."): tensor for key, tensor in tensors.items()}
+    return Sample(tensors, json.loads(about["quantization"]), rows, about["module"], json.loads(about["config"]))
+
+
+class Sample(NamedTuple):
+    tensors: dict
+    quantization: dict
+    rows: torch.Tensor
+    module: str
+    config: dict
+
+    def read(self):
+        return read_layer(self.tensors, self.quantization, self.module, self.config)
+
+    def error(self):
+        return relative_error(self.read()[: len(self.rows), : self.rows.shape[1]], self.rows)
 
 
 def load_all(folder):

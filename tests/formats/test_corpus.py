@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from quant_methods.checkpoint import open_checkpoint
 from quant_methods.formats import find_weights
@@ -12,6 +13,10 @@ from tests.corpus import about, corpus_folders, expected, relative_error, tolera
 from tests.formats.helpers import assert_round_trip, dense
 
 FOLDERS = [folder for folder in corpus_folders() if not folder.match("dense-*")]
+
+
+def sylvester(order):
+    return torch.tensor([[(-1) ** (i & j).bit_count() for j in range(order)] for i in range(order)]) / order**0.5
 
 
 @pytest.mark.corpus
@@ -26,7 +31,10 @@ def test_modules_match_the_writer_stay_packed_and_save_back(folder):
         assert_round_trip(pickle.loads(pickle.dumps(stored)), weight)
         if (rows := wanted.get(f"{name}.weight")) is not None:
             limit = 1e-6 if tolerance(folder) < 1e-3 else tolerance(folder)
-            assert relative_error(dense(weight)[: len(rows), : rows.shape[1]], rows) < limit, name
+            values = dense(weight)
+            if "rotation" in folder.name and name.endswith("down_proj"):  # the peer's rows lack the run-time transform
+                values = values @ sylvester(values.shape[1])
+            assert relative_error(values[: len(rows), : rows.shape[1]], rows) < limit, name
             compared += 1
     assert compared
 
