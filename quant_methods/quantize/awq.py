@@ -31,10 +31,10 @@ def search_scales(
     magnitudes = magnitudes.new_zeros(int(sources.max()) + 1).index_add_(0, sources, magnitudes) / sources.bincount()
     logs = magnitudes.clamp(min=1e-4 * magnitudes.mean().item() or 1.0).log()
     logs -= logs.mean()
-    samples = []
+    means, samples = {hessian: hessian.mean() for hessian in {hessian for _, hessian in layers}}, []
     for weight, hessian in layers:
         sample = weight[:: -(-len(weight) // SAMPLED_ROWS)].float()
-        samples.append((sample, hessian.mean() * (hessian.tokens / tokens * len(weight) / len(sample))))
+        samples.append((sample, means[hessian], hessian.tokens * len(weight) / len(sample)))
 
     def scales(exponent: int) -> Tensor:
         return (logs * (exponent / EXPONENTS)).exp().clamp(1 / LARGEST_SCALE, LARGEST_SCALE)
@@ -42,12 +42,12 @@ def search_scales(
     @cache
     def error(exponent: int) -> float:
         total, by_input = 0.0, scales(exponent)[sources]
-        for weight, hessian in samples:
+        for weight, hessian, share in samples:
             groups = split_groups(weight * by_input, group_size)
             scale, zero = fit_grid(groups.amin(2, keepdim=True), groups.amax(2, keepdim=True), bits, sym)
             rounded = nearest_codes(groups, scale, zero, bits).sub_(zero).mul_(scale).flatten(1)[:, : len(by_input)]
             difference = rounded / by_input - weight
-            total += (difference @ hessian * difference).sum().item()
+            total += share * (difference @ hessian * difference).sum().item()
         return total
 
     coarse = min(range(0, EXPONENTS, 3), key=error)

@@ -66,8 +66,8 @@ class Recipe:
             raise ValueError(f"the codebook is one of {', '.join(CODEBOOKS)}, not {self.codebook!r}")
         if self.group_size is not None and self.group_size < 1 and self.group_size != -1:
             raise ValueError(f"group_size is positive, or -1 for a whole row, not {self.group_size}")
-        if self.row_length < 2 or (self.rows is not None and self.rows < 1):
-            raise ValueError("calibration needs at least one row of two tokens")
+        if self.row_length < 3 or (self.rows is not None and self.rows < 1):
+            raise ValueError("calibration needs at least one row of three tokens")
         choices = {"exl3": tuple(range(1, 9)), "gptq": (2, 3, 4, 8), "awq": (4,)}[family]
         if not (1 <= self.bits <= 8 if family == "exl3" else self.bits in choices):
             raise ValueError(f"{self.format} takes {', '.join(map(str, choices))} bits, not {self.bits:g}")

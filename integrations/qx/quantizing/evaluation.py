@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from quant_methods.checkpoint import open_checkpoint
 from quant_methods.checkpoint.contents import Checkpoint
+from qx.cli.dequantize import check_device
 from qx.quantizing.text import token_rows
 from qx.transformers import QxConfig
 from qx.transformers.tokenizer import load_tokenizer
@@ -50,8 +51,9 @@ def evaluate(
     progress: Callable[[int], None] = lambda tokens: None,
 ) -> list[Score]:
     """The scores of `reference` and then of each model, over the same rows of the reference's tokens."""
-    if row_length < 2:
-        raise ValueError("a row needs at least two tokens")
+    check_device(device)
+    if row_length < 3 or (max_tokens is not None and max_tokens < 1):
+        raise ValueError("a row needs at least three tokens, and max_tokens is at least 1")
     paths, tokenizer = [reference, *models], load_tokenizer(reference)
     checkpoints = [open_checkpoint(path) for path in paths]
     if next(token_rows(Path(text), tokenizer, row_length), None) is None:

@@ -36,17 +36,17 @@ class Skeleton:
 
     def __init__(self, checkpoint: Checkpoint, device: str) -> None:
         self.device, self.tensors = device, dict(checkpoint.tensors)
-        if (model_type := checkpoint.config.get("model_type")) not in CONFIG_MAPPING:
+        if (model_type := str(checkpoint.config.get("model_type"))) not in CONFIG_MAPPING:
             raise CheckpointError(f"transformers does not know the model_type {model_type!r} of config.json")
         config = CONFIG_MAPPING[model_type].from_dict(dict(checkpoint.config))
         with init_empty_weights(include_buffers=False):
             self.model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
         names = Names(self.model, None)
-        if any(names.in_model(key) == names.prefix + key for key in self.tensors if key.endswith(".weight")):
+        inner = (key for key in self.tensors if key.endswith(".weight") and not key.startswith(HEAD))
+        if all(names.in_model(key) == names.prefix + key for key in inner):
             # Saved from the base model, as GPT-2 was. Readers of quantized files expect the full names.
             self.tensors = {
-                key if key.startswith((HEAD, names.prefix)) else names.prefix + key: tensor
-                for key, tensor in self.tensors.items()
+                key if key.startswith(HEAD) else names.prefix + key: tensor for key, tensor in self.tensors.items()
             }
         self._split_experts(names)
         self.model.eval()
@@ -114,7 +114,7 @@ class Skeleton:
             if not experts.is_stacked(module):
                 continue
             stacks = [keys.get(f"{path}.{name}") for name in experts.stacked_names(module)]
-            experts.split(module, names.expert_projections())
+            experts.split(module, names.expert_projections)
             if not all(stacks):
                 continue
             first, down = (self.tensors.pop(str(key)) for key in stacks)

@@ -1,0 +1,35 @@
+"""Runs in gptqmodel's environment. For each checkpoint named, saves the weights that its own tools read from it."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from gptqmodel import BACKEND, GPTQModel
+from gptqmodel.quantization.awq.utils.packing_utils import dequantize_gemm
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+
+
+def by_gptqmodel(folder):
+    model = GPTQModel.load(str(folder), backend=BACKEND.TORCH, device="cpu", dtype=torch.float16).model
+    for name, module in model.named_modules():
+        if hasattr(module, "trellis"):
+            yield name, module.get_weight_tensor(torch.float32).T
+        elif hasattr(module, "dequantize_weight"):
+            yield name, module.dequantize_weight().T
+        elif hasattr(module, "qweight"):
+            yield name, dequantize_gemm(module.qweight, module.qzeros, module.scales, module.bits, module.group_size).T
+
+
+def by_compressed_tensors(folder):
+    settings = CompressedTensorsConfig(run_compressed=False)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=settings)
+    return ((name, module.weight.data) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+
+
+if __name__ == "__main__":
+    for folder in map(Path, sys.argv[1:]):
+        method = json.loads((folder / "config.json").read_text())["quantization_config"]["quant_method"]
+        weights = (by_compressed_tensors if method == "compressed-tensors" else by_gptqmodel)(folder)
+        save_file({name: weight.float().contiguous() for name, weight in weights}, folder.with_suffix(".weights"))
