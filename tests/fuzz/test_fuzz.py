@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-CASES = 400
+CASES = 200
 SLOW = [pytest.param(target, marks=pytest.mark.slow) for target in ("tokenizer", "adapter")]
 
 

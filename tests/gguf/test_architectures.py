@@ -9,7 +9,7 @@ from quant_methods.checkpoint import open_checkpoint
 from quant_methods.checkpoint.gguf.slots import ARCHITECTURES
 from qx import QxConfig, load_tokenizer
 from tests.corpus import relative_error
-from tests.gguf.files import FOLDER, MODELS, expected
+from tests.gguf.files import FOLDER, MODELS, edited, expected
 
 QUESTIONS = {"What is the capital of France?": "Paris", "What is the capital of Japan?": "Tokyo"}
 PASSAGE = (
@@ -40,6 +40,17 @@ def test_logits_match_the_dense_model(name):
     ids, half = values["input_ids"], values["logits"].shape[1]
     assert relative_error(model(ids).logits[:, half:], values["logits"]) < 1e-4
     assert relative_error(model(ids[:, :half]).logits[:, -1], values["short_logits"]) < 1e-4
+
+
+@torch.no_grad()
+def test_a_stated_window_makes_a_mistral_that_forgets_beyond_it(tmp_path):
+    values = expected("mistral")
+    ids, half = values["input_ids"], values["logits"].shape[1]
+    model = load(edited(tmp_path, "mistral", {"llama.attention.sliding_window": half}), torch.float32)
+    logits = model(ids).logits
+    assert type(model).__name__ == "MistralForCausalLM"
+    assert relative_error(logits[:, half - 1], values["short_logits"]) < 1e-4
+    assert relative_error(logits[:, half:], values["logits"]) > 0.1
 
 
 @pytest.mark.slow

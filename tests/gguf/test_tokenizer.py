@@ -161,3 +161,15 @@ def test_smollm2_tokenizes_and_chats_like_its_own_tokenizer():
         CHAT, add_generation_prompt=True
     )
     assert (ours.bos_token_id, ours.eos_token_id, ours.pad_token_id) == (1, 2, 2)
+
+
+def test_splits_in_a_hub_repository_s_subfolder_open_from_the_cache(tmp_path):
+    repository, commit = tmp_path / "models--owner--name", "0" * 40
+    folder = repository / "snapshots" / commit / "Q8_0"
+    folder.mkdir(parents=True)
+    first = edited(folder, "llama", split_max_tensors=12)
+    options = {"gguf_file": f"Q8_0/{first.name}", "revision": commit, "cache_dir": tmp_path, "local_files_only": True}
+    assert_same_tokens(load_tokenizer("owner/name", **options), load_tokenizer(model_file("llama")))
+    assert (
+        open_checkpoint("owner/name", **options).tensors.keys() == open_checkpoint(model_file("llama")).tensors.keys()
+    )
