@@ -60,7 +60,25 @@ def data_parallel(folder):
         assert relative_error(*grads) < 1e-4, source
 
 
-@pytest.mark.parametrize("job", [tensor_parallel, data_parallel])
+def fully_sharded(folder):
+    from torch.distributed.fsdp import fully_shard
+
+    from tests.transformers.test_lora import with_lora
+
+    for source in GPTQ, ARCHITECTURES / "gemma3.gguf":
+        alone, model = (with_lora(load(source)).train() for _ in range(2))
+        mesh = distributed.init_device_mesh("cpu", (2,))
+        for module in (*model.model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+        batch = IDS.view(2, 1, 4)
+        model(batch[distributed.get_rank()], labels=batch[distributed.get_rank()]).loss.backward()
+        alone(batch[:, 0], labels=batch[:, 0]).loss.backward()
+        sharded = torch.cat([p.grad.full_tensor().flatten() for p in model.parameters() if p.requires_grad])
+        whole = torch.cat([p.grad.flatten() for p in alone.parameters() if p.requires_grad])
+        assert relative_error(sharded, whole) < 1e-4, source
+
+
+@pytest.mark.parametrize("job", [tensor_parallel, data_parallel, fully_sharded])
 def test_two_ranks_match_one(job, tmp_path):
     shared = {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
     shared |= {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}  # loopback

@@ -18,7 +18,7 @@ from transformers import (
     pipeline,
 )
 
-from qx import QxConfig, load_tokenizer
+from qx import QxConfig
 from qx.transformers.seams import SeamError, wrap
 from tests.corpus import about, corpus_folder, relative_error
 from tests.transformers.helpers import (
@@ -130,9 +130,8 @@ def test_the_base_model_loads_without_its_packed_head():
 def test_pipeline(source):
     folder, options = corpus_folder(source), {"quantization_config": QxConfig()}
     options |= {"gguf_file": GGUF_FILE.name} if source == GGUF else {}
-    tokenizer = load_tokenizer(corpus_folder("dense-llama"))
-    direct = pipeline("text-generation", str(folder), tokenizer=tokenizer, dtype=torch.float32, model_kwargs=options)
-    dense = pipeline("text-generation", dense_twin(load(source)), tokenizer=tokenizer)
+    direct = pipeline("text-generation", str(folder), dtype=torch.float32, model_kwargs=options)
+    dense = pipeline("text-generation", dense_twin(load(source)), tokenizer=direct.tokenizer)
     assert packed_names(direct.model)
     assert direct("a b", max_new_tokens=4, do_sample=False) == dense("a b", max_new_tokens=4, do_sample=False)
 
@@ -214,7 +213,7 @@ def outcomes():
     yield model(torch.tensor([[1, 2, 3]])).logits.tolist()
     try:
         yield repr(AutoModelForCausalLM.from_pretrained(quantized))
-    except ImportError as error:  # transformers wants gptqmodel
+    except Exception as error:  # transformers wants gptqmodel
         yield str(error)
 
 before = list(outcomes())

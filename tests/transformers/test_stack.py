@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from accelerate import cpu_offload
 from peft import LoraConfig, get_peft_model
 from transformers import StaticCache, Trainer, TrainingArguments
 
@@ -35,6 +36,13 @@ def test_disk_offload_runs_and_saves(source, tmp_path):
     assert relative_error(logits(model), logits(resident)) < 1e-6
     model.save_pretrained(tmp_path / "offloaded"), resident.save_pretrained(tmp_path / "resident")
     assert_same_bits(saved_tensors(tmp_path / "offloaded"), saved_tensors(tmp_path / "resident"))
+
+
+def test_cpu_offload_runs_and_refuses_to_become_dense():
+    model = cpu_offload(load(MOE), "cpu")
+    assert relative_error(logits(model), logits(load(MOE))) < 1e-6
+    with pytest.raises(NotImplementedError, match="offloading"):
+        model.dequantize()
 
 
 def test_an_automatic_device_map_counts_packed_bytes():

@@ -20,7 +20,7 @@ from quant_methods.checkpoint.gguf.adapter import read_gguf_adapter
 from quant_methods.checkpoint.location import HUB_OPTIONS
 from qx.transformers import expert_adapters, parallel
 from qx.transformers.experts import SplitExperts
-from qx.transformers.modules import PackedModule, uncounted_parameters
+from qx.transformers.modules import PackedModule, refuse_if_offloaded, uncounted_parameters
 from qx.transformers.seams import SeamError, after_import, wrap
 
 
@@ -144,6 +144,7 @@ def _untie_before_merging(original: Callable[..., None], tuner: Any) -> None:
     model = tuner.model
     if not _is_qx(model):
         return
+    refuse_if_offloaded(model, "merging")
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     embedding, head = (getattr(layer, "base_layer", layer) for layer in layers)
     if head is None or (embedding, head) == layers or head.weight.data_ptr() != embedding.weight.data_ptr():

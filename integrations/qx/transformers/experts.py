@@ -45,7 +45,9 @@ class SplitExperts(nn.Module):
     _modules: dict[str, Any]
 
     def forward(self, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> torch.Tensor:
-        if torch.compiler.is_compiling() or x.is_cuda:  # neither may wait for the routing
+        if torch.compiler.is_compiling() and torch.is_grad_enabled():
+            return self._run_modules(x, top_k_index, top_k_weights)
+        if _shapes_are_fixed(x):
             used, ids = list(range(self.count)), top_k_index
         else:
             chosen, ids = top_k_index.unique(return_inverse=True)
@@ -60,7 +62,7 @@ class SplitExperts(nn.Module):
 
     def _run_modules(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         total = torch.zeros_like(x)
-        if torch.compiler.is_compiling():  # a graph has fixed shapes, so every expert sees every token
+        if _shapes_are_fixed(x):  # every expert then sees every token
             for index in range(self.count):
                 routed = ids == index
                 output = self._run_expert(index, x) * (shares * routed).sum(-1, keepdim=True)
@@ -85,7 +87,7 @@ class SplitExperts(nn.Module):
         stacks = [torch.cat(weights[:-1]) for weights in experts], [weights[-1] for weights in experts]
         for name, matrices in zip(stacked_names(self), stacks, strict=True):
             stack = torch.stack([matrix.T if self.is_transposed else matrix for matrix in matrices])
-            self.register_parameter(name, nn.Parameter(stack.detach(), requires_grad=False))
+            self.register_parameter(name, nn.Parameter(stack.detach()))
         del self.count, self.activation
         self.__class__ = self.stacked_class  # type: ignore[assignment]
 
@@ -93,12 +95,17 @@ class SplitExperts(nn.Module):
         return _new_split, (self.stacked_class,), self.__getstate__()
 
 
+def _shapes_are_fixed(x: torch.Tensor) -> bool:
+    """A graph that is being recorded cannot depend on the routing."""
+    return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def _is_plain(layer: Any) -> bool:
     """Whether calling it would do nothing but multiply: no adapter, bias, hook or offloading is in the way."""
     return (
         type(layer) is PackedLinear
         and layer._parameters["bias"] is None
-        and not (layer._forward_hooks or layer._forward_pre_hooks or hasattr(layer.forward, "func"))
+        and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__)
     )
 
 

@@ -167,6 +167,12 @@ def matrix_shape(module: nn.Module) -> tuple[int, int] | None:
     return (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
 
 
+def refuse_if_offloaded(model: nn.Module, action: str) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, PackedModule) and module.packed.is_meta:
+            raise NotImplementedError(f"{action} needs {name} in memory: load the model without offloading")
+
+
 def uncounted_parameters(model: nn.Module, exclude_embeddings: bool = False) -> int:
     """Weights of the packed modules less their bytes: what a sum of `numel` over the parameters lacks."""
     first_holders: dict[int, PackedModule] = {}

@@ -64,10 +64,12 @@ def _get_config_dict(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """transformers reads a GGUF's config before it asks any quantizer, and gets some architectures wrong."""
     path = pretrained_model_name_or_path
-    asked = _asked_for_qx.get() or as_qx_config(kwargs.get("quantization_config")) is not None
-    if not asked or Path(path).suffix == ".json":
+    options = {"gguf_file": kwargs.get("gguf_file"), **_file_options(kwargs)}
+    # `pipeline` passes its QxConfig along, also for a tokenizer's folder, which need not hold a model.
+    passed = as_qx_config(kwargs.get("quantization_config")) is not None and Path(path).suffix != ".json"
+    if not (_asked_for_qx.get() or (passed and find_checkpoint(path, **options)[1] is not None)):
         return original(cls, path, **kwargs)
-    config = open_checkpoint(path, kwargs.get("gguf_file"), **_file_options(kwargs)).config
+    config = open_checkpoint(path, **options).config
     return copy.deepcopy(config), {key: value for key, value in kwargs.items() if key not in _CONFIG_OPTIONS}
 
 
@@ -75,6 +77,7 @@ def _model_from_pretrained(
     original: Callable[..., Any], cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
     path = pretrained_model_name_or_path
+    _asked_for_qx.set(False)  # the config has been read, and any other that the model reads is not the checkpoint's
     settings = as_qx_config(kwargs.get("quantization_config"))
     if settings is None:
         try:

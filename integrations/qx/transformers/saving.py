@@ -18,6 +18,7 @@ from quant_methods.formats import StoredWeight, save_weights
 from quant_methods.kernels import ops
 from quant_methods.weights.packed import PackedWeight
 from qx.transformers import parallel
+from qx.transformers.modules import PackedModule
 from qx.transformers.pieces import Keyed, Piece, cropped_layout
 
 
@@ -61,7 +62,7 @@ def source_tensors(model: Any, origins: Origins) -> tuple[dict[str, torch.Tensor
     tensors |= save_weights(packed)
     for key in [key for key in state if key.endswith(".packed")]:  # tied when loaded, and never stored
         name, data = key.removesuffix(".packed"), state.pop(key)
-        if f"{name}.weight" not in tied:
+        if f"{name}.weight" not in tied or not isinstance(model.get_input_embeddings(), PackedModule):
             tensors[f"{name}.weight"] = ops.dequantize(data, model.get_submodule(name).layout, model.dtype)
 
     state = revert_weight_conversion(
