@@ -1,5 +1,7 @@
 """Comparisons of the bare kernels, which cannot fall back, with the reference's dense weight on the CPU."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from quant_methods.weights.matrices import GRIDS
 from quant_methods.weights.packed import PackedWeight
 from tests.corpus import relative_error
 
+HAS_GGUF = find_spec("gguf") is not None
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 TOLERANCES = {torch.float32: 2e-6, torch.bfloat16: 6e-3, torch.float16: 1e-3}
 

@@ -26,6 +26,11 @@ def device():
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _poisoned_memory(monkeypatch):
     """What a kernel fails to write is NaN, and not what an earlier test left there."""
     new_empty = torch.Tensor.new_empty

@@ -5,11 +5,12 @@ import torch
 
 from quant_methods.kernels import ops, reference
 from quant_methods.kernels.triton import multiplying, selfcheck
+from quant_methods.weights.layout import Layout
 from quant_methods.weights.matrices import Grouped
 from quant_methods.weights.packed import PackedWeight
 from tests.corpus import relative_error
 from tests.gpu import checks
-from tests.gpu.test_paths import expert_weights
+from tests.gpu.test_paths import expert_weights, weight_of
 from tests.kernels.weights import kinds, random_weight
 
 pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("triton_backend")]
@@ -18,7 +19,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 @pytest.fixture
 def weight(device):
-    return checks.moved(random_weight(Grouped(24, 64, 4, 32, zero=None)), device)
+    return weight_of(Grouped(24, 64, 4, 32, zero=None), device)
 
 
 def test_every_op_passes_its_check(device, weight):
@@ -116,9 +117,9 @@ def test_each_device_and_a_side_stream():
 
 @needs_gpu
 def test_a_matrix_of_more_than_two_to_the_31_weights(device):
-    strips = random_weight(Grouped(32, 8192, 8, 8192, zero=128))
+    strips = weight_of(Grouped(32, 8192, 8, 8192, zero=128), "cpu")
     rows = 2**18 + 32
-    weight = PackedWeight.empty(type(strips.layout).of(Grouped(rows, 8192, 8, 8192, zero=128)), device)
+    weight = PackedWeight.empty(Layout.of(Grouped(rows, 8192, 8, 8192, zero=128)), device)
     weight.write({name: values.to(device) for name, values in strips.read().items()}, rows - 32)
     x, matrix = torch.randn(1, 8192).bfloat16(), checks.dense(strips)
     y = multiplying.linear(x.to(device), weight.data, weight.layout)

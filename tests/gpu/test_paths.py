@@ -8,7 +8,7 @@ import torch
 
 from quant_methods.kernels import reference
 from quant_methods.kernels.triton import dequantizing, mixture, multiplying, tiles
-from quant_methods.weights.layout import Part
+from quant_methods.weights.layout import Layout, Part
 from quant_methods.weights.matrices import Grouped, Trellis
 from quant_methods.weights.packed import PackedWeight
 from tests.corpus import relative_error
@@ -16,11 +16,12 @@ from tests.gpu import checks
 from tests.kernels.weights import kinds, random_fields, random_weight
 
 pytestmark = pytest.mark.triton
-KINDS = kinds(rows=40, columns=128 * 2)
+KINDS = kinds(rows=40, columns=256)
 
 
-def weight_of(part, device, seed=0):
-    return checks.moved(random_weight(KINDS.get(part, part), seed), device)
+def weight_of(part, device):
+    (part,) = Layout.of(KINDS.get(part, part)).parts
+    return checks.moved(random_weight(part), device)
 
 
 @pytest.mark.parametrize("dtype", checks.DTYPES, ids=str)
@@ -40,9 +41,9 @@ def test_a_narrow_output_is_split_along_the_input(device, monkeypatch, hopper):
 
 @pytest.mark.parametrize("name", ["nvfp4", "padded-trellis", "bfloat16"])
 def test_many_rows_go_through_scratch_memory_in_blocks(device, monkeypatch, name):
-    monkeypatch.setattr(tiles, "SCRATCH_WEIGHTS", 1)
+    monkeypatch.setattr(tiles, "SCRATCH_WEIGHTS", 4)
     monkeypatch.setattr(tiles, "FUSED_TOKENS", 2)
-    weight = weight_of(kinds(rows=264, columns=384 if name == "nvfp4" else 256)[name], device)
+    weight = weight_of(kinds(rows=264, columns=512 if name == "nvfp4" else 256)[name], device)
     checks.check_linear(weight, 3, torch.bfloat16)
     checks.check_transposed(weight, 3, torch.bfloat16)
     checks.check_dequantize(weight, torch.float16)

@@ -54,7 +54,7 @@ def _group_values(weight, rows, first, CODING: tl.constexpr, RUNS: tl.constexpr,
         group = first // CODING.group_size + tl.arange(0, RUNS)
     else:
         group = (first + tl.arange(0, RUNS) * RUN) // shape.group_size
-    if not CODING.whole_tiles:
+    if CODING.ragged or not CODING.whole_tiles:
         group = tl.minimum(group, count - 1)
     outer, outer_count = group // CODING.scale_span, tl.cdiv(count, CODING.scale_span)
 
