@@ -5,6 +5,7 @@ This module does not import torch.
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -40,7 +41,7 @@ def faults(checkpoint: Checkpoint, weights: Mapping[str, StoredWeight]) -> Itera
     for module, shape in wanted.items():
         if fault := _fault(module, shape, wanted, stored):
             yield fault
-    layers = config.get("num_hidden_layers", config.get("n_layer"))
+    layers = config["n_layer" if config["model_type"] == "gpt2" else "num_hidden_layers"]
     for name in weights:
         if (match := re.match(r"(?:layers|h)\.(\d{1,9})\.", common_name(name))) and int(match[1]) >= layers:
             yield f"{name} is unused: the config has {layers} layers"
@@ -67,7 +68,7 @@ def _wanted(config: dict[str, Any], tensor_count: int | None) -> Shapes | None:
     try:
         capped = {key: min(config[key], limit) for key in ("num_hidden_layers", "n_layer") if key in config}
         slots = model_slots(config | capped)
-        experts = min(expert_count(config), limit)
+        experts = min(operator.index(expert_count(config)), limit)
     except (KeyError, TypeError, ZeroDivisionError):  # the config leans on defaults that only its class knows
         return None
     has_head = config.get("tie_word_embeddings") is False and "ForCausalLM" in str(config.get("architectures"))
