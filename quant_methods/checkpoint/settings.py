@@ -38,8 +38,8 @@ METHOD_SYNONYMS = {
 DECISIVE_KEYS = (
     *("quant_method", "format", "format_version", "bits", "group_size", "sym", "zero_point", "desc_act", "dynamic"),
     *("rotation", "packing_format", "extra_config", "weight_block_size", "quant_algo", "config_groups", "mode"),
-    *("is_marlin_format", "model_file_base_name", "provider"),
 )
+HINT_KEYS = ("is_marlin_format", "model_file_base_name", "provider")  # these often go stale, so the first config wins
 
 
 class Settings:
@@ -137,11 +137,11 @@ def read_quantization(location: Location, config: dict[str, Any]) -> dict[str, A
     for source, written, method in _configs(location, config):
         settings = Settings(written, source)
         merged, implied_method = merged or dict(written), implied_method or method
-        for key in filter(settings.values.__contains__, DECISIVE_KEYS):
+        for key in filter(settings.values.__contains__, (*DECISIVE_KEYS, *HINT_KEYS)):
             first = known.setdefault(key, settings)
             if first is settings:
                 merged[settings.spellings[key]] = written[settings.spellings[key]]
-            elif _comparable(first.values[key]) != _comparable(settings.values[key]):
+            elif key in DECISIVE_KEYS and _comparable(first.values[key]) != _comparable(settings.values[key]):
                 said = [
                     f"{one.source} says {one.spellings[key]} is {one.values[key]!r:.200}" for one in (first, settings)
                 ]

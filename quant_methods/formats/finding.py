@@ -64,4 +64,4 @@ def _looks_packed(suffix: str, tensor: StoredTensor, settings: Settings) -> bool
         return True
     if suffix == "scales":
         return bool(settings.method)
-    return suffix == "weight" and "int" in tensor.dtype and len(tensor.shape) > 1
+    return suffix in ("weight", "B") and "int" in tensor.dtype and len(tensor.shape) > 1

@@ -38,9 +38,13 @@ def _narrow_modules(checkpoint: Checkpoint) -> dict[str, str]:
     return {name: dtype for name, dtype in dtypes.items() if dtype not in (*FLOAT_DTYPES, "float64")}
 
 
-def _model_types(checkpoint: Checkpoint) -> list[str]:
+def _config_values(checkpoint: Checkpoint, key: str) -> list[object]:
     configs = (checkpoint.config, checkpoint.config.get("text_config"))
-    return [str(config.get("model_type")) for config in configs if isinstance(config, dict)]
+    return [config.get(key) for config in configs if isinstance(config, dict)]
+
+
+def _model_types(checkpoint: Checkpoint) -> list[str]:
+    return list(map(str, _config_values(checkpoint, "model_type")))
 
 
 def _dynamic(settings: Settings) -> Overrides:
@@ -54,17 +58,21 @@ def _gptq(checkpoint: Checkpoint, settings: Settings) -> Weights:
     layout = settings.choice("format", (*gptq.DIALECTS, "marlin", "bitblas"))
     rotation = settings.choice("rotation", ("", "hadamard", "random"))
     settings_of, tensors = _dynamic(settings), checkpoint.tensors
+    is_marlin = layout == "marlin" or settings.get("is_marlin_format", False)
     for name in _modules_with(checkpoint, "qweight", "qzeros", "B", "s", "weight"):
         is_rotated = bool(rotation) and name.endswith(ROTATED_MODULES)
         is_plain = layout != "bitblas" and (f"{name}.qweight" in tensors or f"{name}.qzeros" in tensors)
         if is_plain:
             reader = RotatedWeight if is_rotated else gptq.GptqWeight
-            yield reader(name, tensors, settings_of(name), gptq.gptq_dialect(settings))
+            weight = reader(name, tensors, settings_of(name), gptq.gptq_dialect(settings))
+            if name.endswith(("embed_tokens", "wte")) and weight.shape[1] in _config_values(checkpoint, "vocab_size"):
+                raise CheckpointError(f"{name} is grouped across tokens, as GPTQModel packs embeddings: not supported")
+            yield weight
         elif is_rotated:
             raise CheckpointError(f"{name} is not in GPTQ's own layout, which rotation needs")
         elif f"{name}.qweight" in tensors:
             yield BitblasWeight(name, tensors, settings_of(name))
-        elif f"{name}.B" in tensors or f"{name}.s" in tensors:
+        elif is_marlin and (f"{name}.B" in tensors or f"{name}.s" in tensors):
             yield MarlinWeight(name, tensors, settings_of(name))
 
 

@@ -27,7 +27,7 @@ Arrays = dict[str, Array]
 Blocks = Iterator[tuple[int, Arrays]]
 Tensors = Mapping[str, StoredTensor]
 
-BLOCK_WEIGHTS = 1 << 19  # unpacked at a time: they and their temporaries stay in the L2 cache
+BLOCK_WEIGHTS = 1 << 20  # unpacked at a time: a few MB of scratch, and few enough calls
 ACTIVATION_SCALES = (
     *("input_scale", "input_global_scale", "input_zero_point", "output_scale", "output_zero_point", "activation_scale"),
     *("kv_scale", "q_scale", "k_scale", "v_scale", "prob_scale", "k_zero_point", "v_zero_point", "k_bias", "v_bias"),

@@ -89,6 +89,12 @@ def test_a_group_out_of_range_is_refused(group):
         read_layer(tensors, GPTQ)
 
 
+def test_an_embedding_that_is_packed_transposed_is_refused():
+    tensors = gptq_tensors(*random_layer(4)[0], 4)
+    with pytest.raises(CheckpointError, match="embed_tokens is grouped across tokens"):
+        read_layer(tensors, GPTQ, "model.embed_tokens", {"vocab_size": 128})
+
+
 def test_act_order_needs_its_g_idx():
     tensors = gptq_tensors(*random_layer(4)[0], 4)
     del tensors["g_idx"]

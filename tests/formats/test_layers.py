@@ -1,11 +1,16 @@
 """Single modules of every format. Each file's metadata names the tool that wrote it and gave its expected rows."""
 
+import pickle
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from quant_methods.checkpoint import open_checkpoint
+from quant_methods.checkpoint import Checkpoint, open_checkpoint
+from quant_methods.checkpoint.shards import read_header
 from quant_methods.errors import CheckpointError
 from quant_methods.formats import find_weights, reader, save_weights
 from quant_methods.formats.gptq import gptq_tensors
@@ -22,6 +27,16 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4,
 def test_a_module_matches_its_writer_and_saves_back(name, monkeypatch):
     monkeypatch.setattr(reader, "BLOCK_WEIGHTS", 1)  # several blocks of rows, as in a real layer
     assert sample(name).error() < (2e-3 if name.startswith(("exl3", "awq-gemv-fast")) else 1e-6)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_loaded_module_saves_after_its_file_is_gone(name, tmp_path):
+    layer, path = sample(name), Path(shutil.copy(LAYERS / f"{name}.safetensors", tmp_path))
+    stored = find_weights(Checkpoint(layer.config, layer.quantization, read_header(path)))[layer.module]
+    weight = stored.load()
+    path.unlink()
+    saved = pickle.loads(pickle.dumps(stored)).save(weight)
+    assert all(torch.equal(raw(saved[f"{layer.module}.{key}"]), raw(value)) for key, value in layer.tensors.items())
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -93,6 +93,12 @@ def test_a_side_file_supplies_what_config_json_leaves_out(folder):
     assert open_checkpoint(folder).quantization == {"quant_method": "gptq", "bits": 4, "checkpoint_format": "gptq_v2"}
 
 
+def test_configs_may_differ_in_what_does_not_affect_the_weights(folder):
+    configure(folder, {"quant_method": "gptq", "model_file_base_name": "model", "damp_percent": 0.1})
+    (folder / "quantize_config.json").write_text('{"model_file_base_name": "gptq_model-4bit", "damp_percent": 0.01}')
+    assert_same_as(GPTQ, folder)
+
+
 def test_a_stale_exl3_side_file_does_no_harm(tmp_path):
     edit_json(copy_of(EXL3, tmp_path) / "quantization_config.json", lambda side: side.update(bits=8, tensor_storage={}))
     assert_same_as(EXL3, tmp_path)
