@@ -6,12 +6,14 @@ python -m benchmarks.servers [--engine vllm] [--dense FOLDER --packed PATH]
 from __future__ import annotations
 
 import argparse
+import os
 import random
 import time
 from pathlib import Path
 
 from openai import OpenAI
 
+from benchmarks import models
 from benchmarks.engines import ENGINES, MODEL_NAME, Server, serve
 
 PROMPT_TOKENS = 16
@@ -32,12 +34,16 @@ def seconds(server: Server, requests: int, tokens: int) -> float:
     return elapsed
 
 
-def decode_speed(server: Server, requests: int, tokens: int, rounds: int) -> float:
-    """Tokens a second over all requests, with the time to the first token taken out."""
-    seconds(server, requests, 2)
-    first = min(seconds(server, requests, 1) for _ in range(rounds))
-    whole = min(seconds(server, requests, 1 + tokens) for _ in range(rounds))
-    return requests * tokens / (whole - first)
+def decode_speeds(servers: list[Server], requests: int, tokens: int, rounds: int) -> list[float]:
+    """Each server's best tokens a second over all requests, without the time to the first token. They take turns."""
+
+    def best(tokens: int, rounds: int) -> list[float]:
+        turns = [[seconds(server, requests, tokens) for server in servers] for _ in range(rounds)]
+        return [min(times) for times in zip(*turns, strict=True)]
+
+    best(2, 1)  # warm up
+    first, whole = best(1, rounds), best(1 + tokens, rounds)
+    return [requests * tokens / (end - start) for start, end in zip(first, whole, strict=True)]
 
 
 def main() -> None:
@@ -48,24 +54,23 @@ def main() -> None:
     parser.add_argument("--requests", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", default=str(os.cpu_count()))
     parser.add_argument("--eager", action="store_true", help="pass --enforce-eager to vLLM")
     args = parser.parse_args()
-    if not (args.dense and args.packed):
-        from benchmarks import models
-
-        args.dense, args.packed = args.dense or models.dense_1b(), args.packed or models.gguf_1b("Q4_0")
+    args.dense, args.packed = args.dense or models.dense_1b(), args.packed or models.gguf_1b("Q4_0")
 
     print("| Engine | Requests | Dense bfloat16, tokens/s | qx, tokens/s | Ratio |\n|---|---|---|---|---|")
     for engine in args.engine or ENGINES:
         flags = [*FLAGS[engine].split(), "--dtype", "bfloat16"]
         flags += ["--enforce-eager"] if args.eager and engine == "vllm" else []
-        speeds = []
-        # One at a time: an idle SGLang server keeps a core busy.
-        for model, with_qx in (args.dense, False), (args.packed, True):
-            with serve(engine, model.absolute(), *flags, with_qx=with_qx) as server:
-                speeds.append([decode_speed(server, count, args.tokens, args.rounds) for count in args.requests])
-        for count, dense, packed in zip(args.requests, *speeds, strict=True):
-            print(f"| {engine} | {count} | {dense:.1f} | {packed:.1f} | {packed / dense:.2f} |", flush=True)
+        env = {"OMP_NUM_THREADS": args.threads, "MKL_NUM_THREADS": args.threads}
+        with (
+            serve(engine, args.dense.absolute(), *flags, with_qx=False, env=env) as dense_server,
+            serve(engine, args.packed.absolute(), *flags, env=env) as packed_server,
+        ):
+            for count in args.requests:
+                dense, packed = decode_speeds([dense_server, packed_server], count, args.tokens, args.rounds)
+                print(f"| {engine} | {count} | {dense:.1f} | {packed:.1f} | {packed / dense:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,5 +15,5 @@ def score_all(engine, cases, folder):
     requests, results = folder / "cases.json", folder / "results.json"
     requests.write_text(json.dumps({name: {"ids": IDS, **case} for name, case in cases.items()}, default=str))
     command = make_command("run", engine, Path(__file__).with_name(f"in_process_{engine}.py"), requests, results)
-    subprocess.run(command, env=os.environ | ONE_THREAD | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, check=True)
+    subprocess.run(command, env=os.environ | ONE_THREAD, check=True)
     return json.loads(results.read_text())

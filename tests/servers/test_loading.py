@@ -19,6 +19,7 @@ REFUSALS = {
     "no expert": f"{LAYER}.mlp.experts.2.up_proj.weight",
     "a layer too many": LAYER,
     "a bias too many": f"{LAYER}.mlp.up_proj.bias is not zero",
+    "adapter on a packed embedding": "does not support adapters on a packed embed_tokens",
     "speculation": "does not support speculative decoding",
 }
 
@@ -50,8 +51,17 @@ def cases(engine, tmp_path_factory):
         "vllm": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
         "sglang": {"speculative_algorithm": "NGRAM"},
     }
+    embeddings = {
+        "vllm": {"enable_lora_embedding_modules": True},
+        "sglang": {"lora_target_modules": ["all"]},
+    }
     return {name: {"model": model} for name, model in models.items()} | {
         "speculation": {"model": GPTQ, "options": speculation[engine]},
+        "adapter on a packed embedding": {
+            "model": corpus_folder("gguf-lora") / "tiny-llama-Q8_0.gguf",
+            "adapter": corpus_folder("lora-r8-all-linear"),
+            "options": embeddings[engine],
+        },
         "no flag": {"model": corpus_folder("exl3-qwen2-bias-3bpw-mul1"), "options": {"quantization": None}},
         "no flag, dense": {"model": corpus_folder("dense-llama"), "options": {"quantization": None}},
         "adapter beside experts": {"model": MOE, "adapter": write_adapter(MOE, folder / "near", ATTENTION)},

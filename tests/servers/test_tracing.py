@@ -58,6 +58,15 @@ def test_any_slices_in_any_order_with_padding(seed, sources):
     assert not hasattr(layer, "weight") and not any(stand_in.owner.expanded for stand_in, _ in sources[:3])
 
 
+def test_a_rank_of_a_padded_vocabulary(sources):
+    (stand_in, dense), (layer, method) = sources[1], traced_layer(192, 256)
+    layer.weight[:150].data.copy_(stand_in[100:250])
+    layer.weight[150:].data.fill_(0)
+    method.build(layer, torch.device("cpu"), {})
+    ids = torch.tensor([0, 149, 31])
+    torch.testing.assert_close(method.embedding(layer, ids), dense[ids + 100])
+
+
 def test_a_weight_that_the_engine_computes_with_has_its_true_values():
     stand_in, dense = stand_in_and_dense("awq-gemm-g32-qwen2-bias")
 

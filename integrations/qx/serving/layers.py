@@ -51,13 +51,15 @@ class PackedLinearMethod:
             pieces = list(target.pieces.values())
             target.pieces.clear()
             if all(piece.source is None for piece in pieces):
-                data, layout = _fill(pieces, target.size, dtype), None
+                data, layout, table = _fill(pieces, target.size, dtype), None, None
             else:
                 weight = _join(pieces, range(target.size[0]), target, dtype)
                 data, layout = weight.data, weight.layout
-            built[target] = nn.Parameter(data.to(device), requires_grad=False), layout
+                # No token selects the rows that pad a vocabulary, and one part is looked up faster than several.
+                table = weight.parts[0].layout if len(pieces) == 1 else layout
+            built[target] = nn.Parameter(data.to(device), requires_grad=False), layout, table
         del layer.weight
-        parameter, layer.qx_layout = built[target]
+        parameter, layer.qx_layout, layer.qx_table = built[target]
         layer.qx_dtype = dtype
         layer.register_parameter("weight" if layer.qx_layout is None else "qweight", parameter)
 
@@ -72,7 +74,7 @@ class PackedLinearMethod:
     def embedding(self, layer: Any, ids: torch.Tensor) -> torch.Tensor:
         if layer.qx_layout is None:
             return nn.functional.embedding(ids, layer.weight)
-        return ops.lookup(ids, layer.qweight, layer.qx_layout, layer.qx_dtype)
+        return ops.lookup(ids, layer.qweight[: layer.qx_table.nbytes], layer.qx_table, layer.qx_dtype)
 
 
 class PackedExpertsMethod:

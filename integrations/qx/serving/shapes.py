@@ -32,7 +32,7 @@ def dense_shapes(config: dict[str, Any], weights: Mapping[str, StoredWeight], te
     from transformers.pytorch_utils import Conv1D
 
     shapes = DenseShapes(sizes={}, transposed=[], absent=[])
-    model_type = config.get("model_type")
+    model_type = config.get("model_type", "")
     if model_type not in CONFIG_MAPPING or CONFIG_MAPPING[model_type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return shapes  # an architecture that only the engine or remote code defines
     with torch.device("meta"):

@@ -19,6 +19,7 @@ from quant_methods.kernels import ops
 from quant_methods.weights.packed import PackedWeight
 
 aten = torch.ops.aten
+CPU = torch.device("cpu")
 
 
 class Region(NamedTuple):
@@ -63,7 +64,7 @@ class TracedTensor(torch.Tensor):
     @classmethod
     def like(cls, geometry: torch.Tensor, owner: Source | Target) -> Self:
         tensor = torch.Tensor._make_wrapper_subclass(
-            cls, geometry.shape, geometry.stride(), geometry.storage_offset(), dtype=geometry.dtype, device="cpu"
+            cls, geometry.shape, geometry.stride(), geometry.storage_offset(), dtype=geometry.dtype, device=CPU
         )
         tensor.owner = owner
         return tensor
@@ -110,7 +111,6 @@ class TracedTensor(torch.Tensor):
         raise NotImplementedError
 
 
-# One class must take the call when a stand-in and a blank meet in it, so they share `__torch_dispatch__`.
 class StandIn(TracedTensor):
     owner: Source
 

@@ -13,7 +13,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from qx.serving.loading import load_model
 from qx.serving.support import NAME
-from qx.vllm.lora import keep_adapters_off_experts
+from qx.vllm.lora import keep_adapters_off_experts, refuse_packed_embedding_adapters
 from qx.vllm.methods import QxLinearMethod
 
 logger = init_logger("vllm.qx")  # vLLM shows only loggers under its own name
@@ -40,4 +40,5 @@ class QxModelLoader(BaseModelLoader):
         is_whole = parallel.pipeline_parallel_size == 1 and not parallel.enable_expert_parallel
         load_model(model, model_config.model, model_config.dtype, device, logger, is_whole=is_whole)
         if self.vllm_config.lora_config:
+            refuse_packed_embedding_adapters(model, self.vllm_config.lora_config)
             keep_adapters_off_experts(model, self.vllm_config.lora_config)

@@ -1,4 +1,4 @@
-"""Adapters on a model with packed experts. vLLM applies an expert's adapter inside its own MoE kernels only."""
+"""Where adapters cannot go: vLLM adapts experts inside its own kernels only, and embeddings only if dense."""
 
 from __future__ import annotations
 
@@ -9,8 +9,19 @@ from vllm.config.lora import LoRAConfig
 from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from qx.serving.support import refuse_expert_adapters
+from qx.serving.support import refuse_expert_adapters, refuse_features
+
+
+def refuse_packed_embedding_adapters(model: Any, config: LoRAConfig) -> None:
+    enabled = config.target_modules or (model.embedding_modules if config.enable_embedding_modules else ())
+    packed = {
+        name.rpartition(".")[2]
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, VocabParallelEmbedding) and hasattr(module, "qweight")
+    }
+    refuse_features("vLLM", {f"adapters on a packed {name}": name in enabled for name in sorted(packed)})
 
 
 def keep_adapters_off_experts(model: Any, config: LoRAConfig) -> None:
@@ -31,7 +42,7 @@ def _checking(load_adapter: Any) -> Any:
     def checked(manager: WorkerLoRAManager, request: Any) -> Any:
         adapter = load_adapter(manager, request)
         if getattr(manager._adapter_manager.model, "has_qx_experts", False):
-            refuse_expert_adapters(f"the adapter {request.lora_name}", adapter.loras)
+            refuse_expert_adapters(f"the adapter {request.lora_path}", adapter.loras)
         return adapter
 
     return checked

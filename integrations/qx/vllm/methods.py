@@ -22,7 +22,7 @@ class QxLinearMethod(PackedLinearMethod, LinearMethodBase):
 
 class QxExpertsMethod(PackedExpertsMethod, FusedMoEMethodBase):
     def __init__(self, layer: RoutedExperts) -> None:
-        super().__init__(layer.moe_config)  # type: ignore[call-arg]
+        super().__init__(layer.moe_config)
         unsupported = {
             "biases": self.moe.has_bias,
             "a clamped or shifted gate": layer.swiglu_limit or layer.swiglu_alpha or layer.swiglu_beta,

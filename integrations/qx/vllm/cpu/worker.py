@@ -24,6 +24,6 @@ class TorchCpuWorker(CPUWorker):
                     setattr(_cpu_ops, name, getattr(module, name))
         for name in UNUSED_OPS:
             setattr(torch.ops._C, name, None)
-        torch.ops._C.init_cpu_memory_env = lambda nodes: None
+        torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
         torch.cpu._is_amx_tile_supported = lambda: False  # or vLLM would choose its C++ matrix products
         super().__init__(*args, **kwargs)
