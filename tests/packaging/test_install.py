@@ -121,13 +121,10 @@ def test_the_wheel_runs_and_registers_its_plugins(environment, wheel, answer):
     assert (environment.folder / "exported" / "model.safetensors").is_file()
 
 
-def test_a_git_install_runs(environment, repository, answer):
-    environment.install(f"git+file://localhost{repository}")  # pip before 24.1 wants a host
-    check_runs_natively(environment, answer)
-
-
-def test_the_sdist_installs_without_a_compiler_and_says_that_it_is_slow(environment, sdist, answer):
-    environment.install(sdist.as_uri(), CC="/no/compiler", CXX="/no/compiler", PIP_NO_CACHE_DIR="1")
+@pytest.mark.parametrize("source", ["git", "sdist"])
+def test_an_install_without_a_compiler_runs_and_says_that_it_is_slow(source, environment, repository, sdist, answer):
+    url = f"git+file://localhost{repository}" if source == "git" else sdist.as_uri()  # older pips want a host
+    environment.install(url, CC="/no/compiler", CXX="/no/compiler", PIP_NO_CACHE_DIR="1")
     result = environment.run("qx", *GENERATE)
     assert result.stdout == answer
     assert "slow reference kernels, because its C++ extension did not load" in result.stderr
