@@ -11,8 +11,9 @@ bench-lora: $(INSTALLED)
 	$(PYTHON) -m benchmarks.lora_step $(ARGS)
 
 test-old-transformers: $(INSTALLED) $(OLD_TRANSFORMERS)/installed
-	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(PYTEST) -n 2 --dist worksteal $(ARGS)
+	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(PYTEST) -p no:huggingface_hub -n 2 --dist worksteal $(ARGS)
 
 $(OLD_TRANSFORMERS)/installed: | $(INSTALLED)
-	$(PYTHON) -m pip install -q --upgrade --no-deps --target $(@D) transformers==5.17.0 "huggingface_hub<2"
+	$(PYTHON) -m pip install -q --upgrade --no-deps --target $(@D) transformers==5.17.0
+	$(PYTHON) -m pip install -q --upgrade --target $(@D) "huggingface_hub<2"
 	touch $@

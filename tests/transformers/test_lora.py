@@ -237,6 +237,15 @@ def test_preparing_for_kbit_training_does_no_harm(source):
     assert gradients(with_lora(model), IDS).isfinite().all() and len(packed_names(model)) == len(names)
 
 
+def test_a_frozen_dense_head_passes_sixteen_bit_gradients_on():
+    head = load(GPTQ, torch.bfloat16).lm_head.requires_grad_(False)
+    x = torch.randn(2, 9, head.in_features).bfloat16().requires_grad_()
+    grad = torch.randn(2, 9, head.out_features).bfloat16()
+    head(x).backward(grad)
+    assert relative_error(head(x), x.float() @ head.weight.float().T) < 0.01
+    assert relative_error(x.grad, grad.float() @ head.weight.float()) < 0.01
+
+
 def test_training_works_after_inference_mode():
     model, fresh = load(MOE), load(MOE)
     with torch.inference_mode():

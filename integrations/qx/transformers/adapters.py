@@ -59,7 +59,7 @@ def _accept_gguf(
 ) -> Any:
     """Hand a llama.cpp LoRA file, which is the argument at `position` or `keyword`, to a loader as a PEFT folder."""
     path = args[position] if len(args) > position else kwargs.get(keyword)
-    model = owner if position == 0 else args[0] if args else kwargs.get("model")
+    model: Any = owner if position == 0 else args[0] if args else kwargs.get("model")
     if not (str(path).lower().endswith(".gguf") and _is_qx(model)):
         return original(owner, *args, **kwargs)
     config, tensors = read_gguf_adapter(str(path), model.config.to_dict())

@@ -114,7 +114,7 @@ def _split_class(stacked_class: type[nn.Module]) -> type[SplitExperts]:
     return type(f"Split{stacked_class.__name__}", (SplitExperts, stacked_class), {"stacked_class": stacked_class})
 
 
-def _new_split(stacked_class: type[nn.Module]) -> SplitExperts:
+def _new_split(stacked_class: Any) -> SplitExperts:
     return object.__new__(_split_class(stacked_class))
 
 

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from quant_methods.kernels import ops
 from quant_methods.weights.layout import Layout
+from quant_methods.weights.packed import PackedWeight
 from qx.transformers.view import WeightView
 
 
@@ -75,7 +76,7 @@ class PackedModule(nn.Module):
         """To train the weight itself is to make it dense."""
         if requires_grad:
             self.unpack()
-        return nn.Module.requires_grad_(self, requires_grad)  # type: ignore[return-value]
+        return nn.Module.requires_grad_(self, requires_grad)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
@@ -100,7 +101,7 @@ class PackedModule(nn.Module):
         return f"{layout.out_features} x {layout.in_features}, {families}, {bits:.2f} bits a weight"
 
 
-class PackedLinear(PackedModule, nn.Linear):
+class PackedLinear(PackedModule, nn.Linear):  # type: ignore[override]
     dense_class = nn.Linear
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -111,11 +112,11 @@ class PackedLinear(PackedModule, nn.Linear):
 class PackedConv1D(PackedModule, Conv1D):
     dense_class = Conv1D
     transposed = True
-    forward = PackedLinear.forward  # type: ignore[assignment]
+    forward = PackedLinear.forward
     __repr__ = nn.Module.__repr__
 
 
-class PackedEmbedding(PackedModule, nn.Embedding):
+class PackedEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]
     dense_class = nn.Embedding
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -126,7 +127,18 @@ class DenseLinear(nn.Linear):
     """A layer that the checkpoint leaves unquantized. torch's own product is slow for a few 16-bit rows."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return ops.dense_linear(input, self.weight, self.bias)
+        weight = self.weight
+        if input.requires_grad and not weight.requires_grad and _torch_backward_is_slow(weight):
+            dense = PackedWeight.from_dense(weight)
+            return ops.linear(input, dense.data, dense.layout, self.bias, exact=True)
+        return ops.dense_linear(input, weight, self.bias)
+
+
+def _torch_backward_is_slow(weight: torch.Tensor) -> bool:
+    """Without 16-bit instructions, torch's `grad @ weight` takes 40 times as long as qx's."""
+    if torch.compiler.is_compiling() or type(weight) is not nn.Parameter:
+        return False
+    return weight.is_cpu and weight.element_size() == 2 and ops.backend_name("cpu") == "avx2"
 
 
 @cache
@@ -141,7 +153,7 @@ def packed_class(dense_class: type[nn.Module]) -> type[PackedModule]:
     return type(f"Packed{dense_class.__name__}", bases, {"dense_class": dense_class})
 
 
-def _new_packed(dense_class: type[nn.Module]) -> PackedModule:
+def _new_packed(dense_class: Any) -> PackedModule:
     return object.__new__(packed_class(dense_class))
 
 

@@ -57,7 +57,7 @@ class ExpertsParallel(tensor_parallel.TensorParallelLayer):
 
 
 def install() -> None:
-    ALL_PARALLEL_STYLES.register("qx_experts", ExpertsParallel())
+    ALL_PARALLEL_STYLES.register("qx_experts", ExpertsParallel())  # type: ignore[arg-type]
     for style in ColwiseParallel, RowwiseParallel:
         wrap(style, "shard_param", _shard_param)
 
@@ -66,7 +66,7 @@ def refuse_unsupported(distributed_config: Any) -> None:
     values = distributed_config if isinstance(distributed_config, dict) else getattr(distributed_config, "__dict__", {})
     for key, kind in _OTHER_KINDS.items():
         if values.get(key) is True or (values.get(key) or 1) > 1:
-            raise NotImplementedError(f"qx does not support {kind} ({key}). Use DDP or tensor parallelism")
+            raise NotImplementedError(f"qx does not support {kind} through {key}. See docs/transformers.md")
 
 
 def refuse_if_sharded(model: nn.Module, action: str) -> None:
@@ -97,7 +97,7 @@ def _shard_param(original: Callable[..., None], style: Any, module: Any, param: 
     if param != "packed" or not isinstance(module, PackedModule):
         return original(style, module, param, mesh, **options)
     _shard(module, mesh, of_outputs=isinstance(style, ColwiseParallel))
-    module._hf_quantized_needs_local_tp = True  # type: ignore[assignment]
+    module._hf_quantized_needs_local_tp = True
 
 
 def _shard(module: Any, mesh: Any, of_outputs: bool) -> None:

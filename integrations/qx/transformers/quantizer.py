@@ -114,9 +114,10 @@ class QxQuantizer(HfQuantizer):
             if isinstance(module, SplitExperts):
                 module.restack()
             elif type(module) is DenseLinear:
-                module.__class__ = nn.Linear
+                module.__class__ = nn.Linear  # type: ignore[assignment]
             if hasattr(module, "config"):
                 vars(module.config).pop("_is_quantized", None)
+        vars(model).pop("_weight_conversions", None)  # transformers then saves under the architecture's usual names
         model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
         if dtype is not None and dtype != model.dtype:
             for parameter in model.parameters():  # `to` would also narrow buffers, such as the rotary frequencies

@@ -39,7 +39,7 @@ def install() -> None:
     parallel.install()
 
 
-def _file_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+def _file_options(kwargs: dict[str, Any]) -> Any:
     return {key: kwargs[key] for key in _FILE_OPTIONS if kwargs.get(key) is not None}
 
 
@@ -93,9 +93,10 @@ def _load(
     original: Callable[..., Any], cls: Any, path: Any, settings: QxConfig, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     options = _file_options(kwargs)
-    adapter, adapter_options = None, kwargs.pop("adapter_kwargs", None) or {}
-    if "_adapter_model_path" in adapter_options or not Path(path).is_file():
-        adapter, path, adapter_options = maybe_load_adapters(path, options, **adapter_options)
+    adapter_options = dict(kwargs.pop("adapter_kwargs", None) or {})
+    adapter = adapter_options.pop("_adapter_model_path", None)  # an auto class has then found the base already
+    if adapter is None and not Path(path).is_file():
+        adapter, path, adapter_options = maybe_load_adapters(path, options.copy(), **adapter_options)
     checkpoint = open_checkpoint(path, kwargs.get("gguf_file"), **options)
     location, gguf_file = find_checkpoint(path, kwargs.pop("gguf_file", None), **options)
     parallel.refuse_unsupported(kwargs.get("distributed_config"))

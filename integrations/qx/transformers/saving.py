@@ -65,9 +65,8 @@ def source_tensors(model: Any, origins: Origins) -> tuple[dict[str, torch.Tensor
         if f"{name}.weight" not in tied or not isinstance(model.get_input_embeddings(), PackedModule):
             tensors[f"{name}.weight"] = ops.dequantize(data, model.get_submodule(name).layout, model.dtype)
 
-    state = revert_weight_conversion(
-        SimpleNamespace(_weight_conversions=origins.converters, config=model.config), state
-    )
+    reverting: Any = SimpleNamespace(_weight_conversions=origins.converters, config=model.config)
+    state = revert_weight_conversion(reverting, state)
     tensors |= _dense_sources(state, origins.dense)
     tensors |= {name: values for name, values in state.items() if name not in origins.dense and name not in tied}
     return origins.extras | tensors if packed else tensors, bool(packed)

@@ -64,7 +64,7 @@ class WeightView(torch.Tensor):
     def t(self) -> torch.Tensor:
         return WeightView(self.owner, not self.transposed) if self.is_packed else self.read().T
 
-    T = property(t)  # type: ignore[assignment]
+    T = property(t)
 
     def detach(self) -> torch.Tensor:
         return self
@@ -79,7 +79,7 @@ class WeightView(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.read().clone()
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"WeightView(shape={list(self.shape)}, dtype={self.dtype})"
 
     @classmethod
