@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 import torch
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from gptqmodel import BACKEND, GPTQModel
 from gptqmodel.quantization.awq.utils.packing_utils import dequantize_gemm
-from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 
 def by_gptqmodel(folder):
@@ -23,9 +25,15 @@ def by_gptqmodel(folder):
 
 
 def by_compressed_tensors(folder):
-    settings = CompressedTensorsConfig(run_compressed=False)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=settings)
-    return ((name, module.weight.data) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+    """By the library itself, as transformers would decompress every layer by one group's scheme."""
+    config = AutoConfig.from_pretrained(folder)
+    settings = QuantizationConfig.model_validate(vars(config).pop("quantization_config"))
+    model, tensors = AutoModelForCausalLM.from_config(config), load_file(folder / "model.safetensors")
+    apply_quantization_config(model, settings)
+    for name, module in model.named_modules():
+        if scheme := getattr(module, "quantization_scheme", None):
+            stored = {key.removeprefix(f"{name}."): t for key, t in tensors.items() if key.startswith(f"{name}.")}
+            yield name, BaseCompressor.get_value_from_registry(scheme.format).decompress(stored, scheme)["weight"]
 
 
 if __name__ == "__main__":

@@ -46,6 +46,6 @@ def written(tiny, tmp_path_factory):
 @pytest.mark.parametrize("name", [*RECIPES, *CONVERTED, "converted-mixed"])
 def test_a_peer_reads_the_same_weights(written, name):
     ours, theirs = matrices(written / name), load_file(written / f"{name}.weights")
-    assert ours and ours.keys() <= theirs.keys()
+    assert ours and ours.keys() == theirs.keys()
     for module, weight in ours.items():
         assert relative_error(theirs[module], weight) < 5e-4, module  # the peer's rounding to float16
