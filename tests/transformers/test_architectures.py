@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from quant_methods.errors import CheckpointError
 from quant_methods.quantize.rtn import round_to_nearest
 from qx import QxConfig
 from tests.corpus import corpus_folder, relative_error
@@ -16,6 +16,7 @@ from tests.transformers.helpers import (
     TINY,
     assert_same_bits,
     dense_twin,
+    edited,
     load,
     logits,
     packed_names,
@@ -36,6 +37,7 @@ MORE = {
     "gemma2": {"head_dim": 16},
     "gpt_bigcode": {},
     "gpt_neox": {},
+    "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 2, "head_dim": 16},
     "gptj": {"rotary_dim": 8},
     "granite": {},
     "olmo": {},
@@ -84,7 +86,7 @@ def check_rounding(dense, folder, auto_class=AutoModelForCausalLM, run=logits):
 def test_a_dense_model_is_rounded_saved_and_loaded_again(model_type, tmp_path):
     model = check_rounding(tiny_dense(tmp_path / "dense", model_type, **(QUICK | MORE)[model_type]), tmp_path)
     assert not any(name.endswith(("lm_head", "embed_out", ".gate", ".router")) for name in packed_names(model))
-    assert not any(parameter.ndim == 3 and "expert" in name for name, parameter in model.named_parameters())
+    assert not any(parameter.ndim == 3 and name.endswith("_proj") for name, parameter in model.named_parameters())
 
 
 @pytest.mark.parametrize(("model_type", "text_type"), [("llava", "llama"), ("gemma3", "gemma3_text")])
@@ -97,16 +99,42 @@ def test_a_vision_models_language_part_runs_packed(model_type, text_type, tmp_pa
 
 
 @pytest.mark.slow
+def test_the_language_part_of_a_vision_model_loads_alone(tmp_path):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
+    parts = {"text_config": TINY | MORE["qwen3_5_moe_text"], "vision_config": vision}
+    tiny_dense(tmp_path / "dense", "qwen3_5_moe", AutoModelForImageTextToText, base=parts)
+    whole = AutoModelForImageTextToText.from_pretrained(tmp_path / "dense", quantization_config=QxConfig(**ROUND))
+    whole.save_pretrained(tmp_path / "gptq")
+    text = load(tmp_path / "gptq")
+    assert len(packed_names(text)) == len(packed_names(whole))
+    assert relative_error(logits(text), logits(whole)) < 1e-5
+
+
+@pytest.mark.slow
 def test_an_encoder_decoder(tmp_path):
     sizes = {"vocab_size": 96, "d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 1, "num_heads": 4}
     dense = tiny_dense(tmp_path / "dense", "t5", AutoModelForSeq2SeqLM, base=sizes)
     check_rounding(dense, tmp_path, AutoModelForSeq2SeqLM, lambda model: model(IDS, decoder_input_ids=IDS).logits)
 
 
-def test_experts_with_biases_are_refused_by_name(tmp_path):
-    tiny_dense(tmp_path, "gpt_oss", num_local_experts=4, head_dim=16)
-    with pytest.raises(CheckpointError, match="GptOssExperts"):
-        load(tmp_path, settings=QxConfig(**ROUND))
+def test_mxfp4_experts_with_biases_match_transformers_own_dequantizer(tmp_path):
+    dense = tiny_dense(tmp_path / "dense", "gpt_oss", **MORE["gpt_oss"])
+
+    def quantize(tensors):
+        for key in [key for key in tensors if key.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+            count, columns, rows = tensors.pop(key).shape
+            blocks = torch.randint(256, (count, rows, columns // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8)
+            tensors |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+            dense.get_parameter(key).data = convert_moe_packed_tensors(blocks, scales).float()
+
+    model = load(
+        edited(tmp_path / "dense", tmp_path / "mxfp4", quantize, quantization_config={"quant_method": "mxfp4"})
+    )
+    assert len(packed_names(model)) == 8
+    assert relative_error(logits(model), logits(dense)) < 1e-4
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_bits(saved_tensors(tmp_path / "saved"), saved_tensors(tmp_path / "mxfp4"))
 
 
 @pytest.mark.parametrize(("bits", "group_size"), [(2, 32), (3, 128), (4, 96), (8, -1)])

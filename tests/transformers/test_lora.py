@@ -133,6 +133,12 @@ def test_merging_unties_a_dense_head(target, tmp_path):
     assert relative_error(logits(load(tmp_path / "merged")), adapted) < 1e-4
 
 
+@pytest.mark.parametrize("method", ["pissa", "olora"])
+def test_an_initialisation_may_rewrite_the_base_weight(method):
+    model = get_peft_model(load(GPTQ), LoraConfig(target_modules=["k_proj"], init_lora_weights=method))
+    assert relative_error(logits(model), logits(load(GPTQ))) < 1e-4
+
+
 def test_a_delta_below_half_a_quantization_step_survives_merging():
     model = with_lora(load(GPTQ), ["o_proj"])
     layer = model.model.model.layers[0].self_attn.o_proj

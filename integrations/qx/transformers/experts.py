@@ -28,7 +28,7 @@ _ACTIVATIONS = {
 
 
 class Expert(nn.Module):
-    """Its children are the gate projection, if there is one, then up, then down."""
+    """Its last child is the down projection. The outputs of those before it, side by side, are what the gate takes."""
 
 
 class SplitExperts(nn.Module):
@@ -39,10 +39,12 @@ class SplitExperts(nn.Module):
     count: int
     activation: str | None  # as `ops.experts` names it; None if that cannot compute this model's gate
     has_gate: bool
+    has_bias: bool  # the biases stay stacked, as parameters of this module
     is_transposed: bool
     act_fn: Any
     _apply_gate: Any
     _modules: dict[str, Any]
+    _parameters: dict[str, Any]
 
     def forward(self, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_compiling() and torch.is_grad_enabled():
@@ -79,7 +81,10 @@ class SplitExperts(nn.Module):
     def _run_expert(self, index: int, x: torch.Tensor) -> torch.Tensor:
         *firsts, down = self._modules[str(index)].children()
         hidden = torch.cat([layer(x) for layer in firsts], -1)
-        return down(self._apply_gate(hidden) if self.has_gate else self.act_fn(hidden))
+        if self.has_bias:
+            hidden = hidden + getattr(self, f"{stacked_names(self)[0]}_bias")[index]
+        output = down(self._apply_gate(hidden) if self.has_gate else self.act_fn(hidden))
+        return output + self._parameters["down_proj_bias"][index] if self.has_bias else output
 
     def restack(self) -> None:
         """Become the model's own module again. The experts must be dense."""
@@ -127,21 +132,17 @@ def stacked_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
-def can_split(module: Any) -> bool:
-    return module.is_concatenated and not (module.has_bias or getattr(module, "has_post_expert_norm", False))
-
-
 def split(module: Any, projections: tuple[str, str, str]) -> None:
     """Give stacked experts on the meta device a dense module each, under these names for gate, up and down."""
-    if not can_split(module):
-        raise CheckpointError(
-            f"qx cannot yet run the experts of {type(module).__name__} packed: they have biases, norms or mixed rows"
-        )
+    if getattr(module, "has_post_expert_norm", False):
+        raise CheckpointError(f"qx cannot yet run {type(module).__name__} packed: a norm follows each expert")
     count, *shape = module.down_proj.shape
     hidden, width = shape[::-1] if module.is_transposed else shape
     features = dict(zip(projections, [(hidden, width), (hidden, width), (width, hidden)], strict=True))
     if not module.has_gate:
         del features[projections[0]]
+    elif not module.is_concatenated:  # gate and up rows alternate, and so stay together
+        features = {"gate_up_proj": (hidden, 2 * width), projections[2]: (width, hidden)}
     for index in range(count):
         expert = Expert()
         for name, (inputs, outputs) in features.items():
@@ -149,7 +150,8 @@ def split(module: Any, projections: tuple[str, str, str]) -> None:
         module.add_module(str(index), expert)
     for name in stacked_names(module):
         delattr(module, name)
-    plain_gate = module.has_gate and type(module)._apply_gate is moe._default_apply_gate
+    is_usual = module.has_gate and module.is_concatenated and not module.has_bias
+    plain_gate = is_usual and type(module)._apply_gate is moe._default_apply_gate
     module.count, module.activation = count, _ACTIVATIONS.get(type(module.act_fn)) if plain_gate else None
     module.__class__ = _split_class(module.__class__)
     module._is_hf_initialized = True  # the model's initializer would look for the stacked parameters

@@ -83,6 +83,8 @@ def adapt_plan(model: Any) -> None:
     for name, module in model.named_modules():
         pattern = re.sub(r"\.\d+(?=\.|$)", ".*", name)
         if isinstance(module, SplitExperts):
+            if module.has_bias or not module.is_concatenated:
+                raise NotImplementedError(f"qx cannot cut {name} for tensor parallelism: it has biases or mixed rows")
             plan = {key: style for key, style in plan.items() if not key.startswith(f"{pattern}.")}
             plan[pattern] = "qx_experts"
         elif isinstance(module, PackedModule) and pattern in plan:

@@ -114,12 +114,13 @@ def unstack_experts(name: str, experts: Any, dense: dict[str, Keyed]) -> None:
     first, last = (dense.pop(key).tensor for key in keys)
     *firsts, down = dict(experts.get_submodule("0").named_children())
     hidden, width = experts.get_submodule(f"0.{down}").weight.shape
-    upright = [(experts.count, len(firsts) * width, hidden), (experts.count, hidden, width)]
-    flipped = [(count, columns, rows) for count, rows, columns in upright]
+    rows = experts.get_submodule(f"0.{firsts[0]}").out_features
+    upright = [(experts.count, len(firsts) * rows, hidden), (experts.count, hidden, width)]
+    flipped = [(count, b, a) for count, a, b in upright]
     if [first.shape, last.shape] not in (upright, flipped):
         raise CheckpointError(f"{first} and {last} have the wrong shapes: the config asks for {upright}")
     transposed = experts.is_transposed if upright == flipped else [first.shape, last.shape] == flipped
-    runs = [(leaf, first, at * width, (width, hidden)) for at, leaf in enumerate(firsts)]
+    runs = [(leaf, first, at * rows, (rows, hidden)) for at, leaf in enumerate(firsts)]
     for index in range(experts.count):
         for leaf, stack, start, shape in [*runs, (down, last, 0, (hidden, width))]:
             read = partial(_read_expert, stack, index, transposed, slice(start, start + shape[0]))

@@ -48,7 +48,11 @@ class WeightView(torch.Tensor):
     def for_writing(self) -> torch.Tensor:
         if self.is_packed:
             self.owner.unpack()
-        return self.read()
+        dense = self.read()
+        # `parameter.data = view` copies the view's storage with no hook in between, so from now on it has the real one.
+        with torch._C.DisableTorchFunctionSubclass():
+            vars(torch._C.TensorBase)["data"].__set__(self, dense)
+        return dense
 
     @property
     def data(self) -> torch.Tensor:
@@ -60,6 +64,7 @@ class WeightView(torch.Tensor):
             self.for_writing()
             value = value.read() if isinstance(value, WeightView) else value
             self.owner.weight.data = value if self.transposed == self.stored_transposed else value.T
+            self.for_writing()
 
     def t(self) -> torch.Tensor:
         return WeightView(self.owner, not self.transposed) if self.is_packed else self.read().T
