@@ -14,7 +14,8 @@ from tests.servers.checkpoints import GPTQ, MOE
 from tests.servers.client import openai_client, served_logprobs, start
 from tests.servers.reference import ATTENTION, EACH_ENGINE, TOLERANCE, distance, logprobs, write_adapter
 
-pytestmark = pytest.mark.servers
+# The client calls plain completions deprecated, but both servers offer them.
+pytestmark = [pytest.mark.servers, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 
 @pytest.fixture(scope="module", params=EACH_ENGINE)
@@ -55,7 +56,8 @@ def test_experts_without_enforce_eager(engine):
 
 class TestBareGguf:
     @pytest.fixture(scope="class")
-    def server(self, engine):
+    @classmethod
+    def server(cls, engine):
         with start(engine, smollm2_gguf("Q4_K_M")) as server:
             yield server
 

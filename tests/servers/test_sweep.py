@@ -18,6 +18,7 @@ ADAPTED = {
     "exl3": corpus_folder("exl3-qwen2-bias-3bpw-mul1"),
     "gguf": model_file("qwen3"),
 }
+LENGTH_FLAG = {"vllm": "--max-model-len", "sglang": "--context-length"}
 EXPERT_PARALLEL = {"vllm": ["--enable-expert-parallel"], "sglang": ["--ep-size", 2]}
 
 
@@ -67,7 +68,7 @@ def test_experts_on_two_ranks(engine, split):
 
 def test_pipeline_of_two_stages_with_a_tied_packed_head(engine):
     model = model_file("qwen2")
-    with start(engine, model, "--pipeline-parallel-size", 2, "--skip-tokenizer-init") as server:
+    with start(engine, model, "--pipeline-parallel-size", 2, LENGTH_FLAG[engine], 64) as server:
         assert distance(served_logprobs(server), logprobs(model)) < TOLERANCE
 
 
