@@ -99,7 +99,7 @@ def _needs_dispatcher(x: Tensor) -> bool:
 def _check(x: Tensor, width: int, data: Tensor, layout: Layout, bias: Tensor | None = None) -> None:
     if x.dtype not in FLOATS or not x.ndim or x.shape[-1] != width:
         raise ValueError(f"expected rows of {width} float32, bfloat16 or float16, got {x.dtype} {list(x.shape)}")
-    check_bytes(data, layout, x.device)
+    check_bytes(data, layout, x)
     if bias is not None and (
         bias.shape != (layout.out_features,) or bias.device != x.device or bias.dtype not in FLOATS
     ):
@@ -131,13 +131,13 @@ def _lookup(ids: Tensor, data: Tensor, key: str, dtype: torch.dtype) -> Tensor:
     layout = Layout.from_key(key)
     if ids.dtype not in (torch.int64, torch.int32):
         raise ValueError(f"ids must be int64 or int32, not {ids.dtype}")
-    check_bytes(data, layout, ids.device)
+    check_bytes(data, layout, ids)
     return backend(ids.device.type).lookup(ids, data, layout, dtype)
 
 
 def _dequantize(data: Tensor, key: str, dtype: torch.dtype) -> Tensor:
     layout = Layout.from_key(key)
-    check_bytes(data, layout, data.device)
+    check_bytes(data, layout, data)
     return backend(data.device.type).dequantize(data, layout, dtype)
 
 

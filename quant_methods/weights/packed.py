@@ -24,12 +24,12 @@ def row_blocks(part: Part, weights: int = BLOCK_WEIGHTS) -> Iterator[slice]:
     return (slice(start, min(start + step, part.matrix.rows)) for start in range(0, part.matrix.rows, step))
 
 
-def check_bytes(data: Tensor, layout: Layout, device: torch.device) -> None:
+def check_bytes(data: Tensor, layout: Layout, operand: Tensor) -> None:
     """What a kernel must know before it takes the address of `data`."""
-    if data.dtype is not torch.uint8 or data.shape != (layout.nbytes,) or not data.is_contiguous():
+    if data.dtype is not torch.uint8 or data.ndim != 1 or data.numel() != layout.nbytes or not data.is_contiguous():
         raise ValueError(f"expected {layout.nbytes} contiguous packed bytes, got {data.dtype} {list(data.shape)}")
-    if data.device != device:
-        raise ValueError(f"the packed weight is on {data.device}, and its input on {device}")
+    if not (data.is_cpu and operand.is_cpu) and data.device != operand.device:
+        raise ValueError(f"the packed weight is on {data.device}, and its input on {operand.device}")
 
 
 @dataclass(frozen=True, eq=False)

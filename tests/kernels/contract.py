@@ -9,10 +9,12 @@ HALVES = (torch.bfloat16, torch.float16)
 ROW_COUNTS = (1, 2, 5, 11)  # each picks another kernel, or another remainder
 
 
-def check_contract(weight, dense):
+def check_contract(weight, dense, linear=None):
+    linear = linear or (lambda x, exact: ops.linear(x, weight.data, weight.layout, None, exact))
+
     def error(x, batch, exact=False):
         # Single rows are pooled, so that a narrow layer's error is measured on more than a few numbers.
-        actual = torch.cat([ops.linear(rows, weight.data, weight.layout, None, exact) for rows in x.split(batch)])
+        actual = torch.cat([linear(rows, exact) for rows in x.split(batch)])
         assert actual.dtype == x.dtype
         return relative_error(actual, x.float() @ dense.T)
 

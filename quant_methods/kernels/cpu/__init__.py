@@ -45,7 +45,9 @@ def linear(x: Tensor, data: Tensor, layout: Layout, bias: Tensor | None, exact: 
     if plan is None:
         return reference.linear(x, data, layout, bias)
     x = x.contiguous()
-    out = x.new_empty((*x.shape[:-1], width))
+    shape = [*x.shape]
+    shape[-1] = width
+    out = x.new_empty(*shape)
     bias_dtype = bias_address = 0
     if bias is not None:
         bias = bias.contiguous()
@@ -117,7 +119,7 @@ def _multiply_runs(
             layout, data = weight.layout, weight.data
             if (layout.in_features, layout.out_features * len(pieces)) != (columns, width):
                 raise ValueError(f"an expert of {layout.out_features} x {layout.in_features} differs from the first")
-            check_bytes(data, layout, x.device)
+            check_bytes(data, layout, x)
             source, target = x_address + first * columns * size, first * width + index * layout.out_features
             products.append(
                 (plan_of(layout.key), data.data_ptr(), source, count, 0, out_address + target * size, width)

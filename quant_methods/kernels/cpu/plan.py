@@ -26,16 +26,17 @@ def plan_of(key: str) -> object | None:
         return None
     descriptions, first_output = [], 0
     for part, offset in zip(layout.parts, layout.offsets, strict=True):
-        descriptions.append(_describe(part, offset) | {"first_output": first_output})
+        descriptions.append(describe(part, offset, first_output))
         first_output += part.out_features
     return _native.plan(tuple(descriptions))
 
 
-def _describe(part: Part, offset: int) -> dict[str, Any]:
+def describe(part: Part, offset: int, first_output: int) -> dict[str, Any]:
     matrix = part.matrix
     described: dict[str, Any] = dict.fromkeys(
         (*GROUPED_ONLY, "subscale_step", "subscale_base", "half_bits", "dtype"), 0
     )
+    described["first_output"] = first_output
     described |= {name: (offset + start, field.strip_nbytes) for name, (field, start) in part.sections.items()}
     described |= {name: getattr(part, name) for name in (*COPIED, *COPIED_TRANSFORMS)}
     for name in "input_scale_dtype", "angle_dtype", "output_scale_dtype":

@@ -1,4 +1,5 @@
-// Codecs read one chunk of one vector of a strip's rows as eight quads, with a code in each byte.
+// Codecs read one chunk of one vector of a strip's rows as eight quads, with a code in each byte. Chunks are
+// read in order, each after a call of `advance`.
 #pragma once
 #include "floats.h"
 
@@ -14,7 +15,7 @@ template <int WIDTH, Meaning M = INTEGER> struct Planes {
   const uint8_t* codes;
   Planes(Weight weight, int strip) : codes(weight.at(weight.part->codes, strip)) {}
 
-  INLINE void prefetch_ahead(int chunk) const { prefetch(codes + chunk * CHUNK_BYTES + PREFETCH_BYTES, CHUNK_BYTES); }
+  INLINE void advance(int chunk) const { prefetch(codes + chunk * CHUNK_BYTES + PREFETCH_BYTES, CHUNK_BYTES); }
   INLINE void read(int chunk, int lane, U32* quads) const {
     const uint8_t* words = codes + chunk * CHUNK_BYTES + 4 * lane;
     UNROLL for (int quad = 0; quad < 8; quad++) {
@@ -35,7 +36,7 @@ struct Ternary {
   const uint8_t* codes;
   Ternary(Weight weight, int strip) : codes(weight.at(weight.part->codes, strip)) {}
 
-  INLINE void prefetch_ahead(int chunk) const { prefetch(codes + chunk * 8 / 5 * WORD_ROW + PREFETCH_BYTES, 128); }
+  INLINE void advance(int chunk) const { prefetch(codes + chunk * 8 / 5 * WORD_ROW + PREFETCH_BYTES, 128); }
   INLINE void read(int chunk, int lane, U32* quads) const {
     static constexpr uint16_t powers[] = {1, 3, 9, 27, 81};
     UNROLL for (unsigned quad = 0; quad < 8; quad++) {
@@ -53,20 +54,30 @@ template <int WIDTH, int HIGH, bool SIGNED = true> struct Grid {
   static constexpr int BITS = 8, ENTRIES = CHUNK / WIDTH;
   const uint8_t *codes, *high_codes, *signs;
   const int32_t* grid;
+  int chunks, indexed = -1;
+  // Worked out a chunk ahead: a lane that is loaded just after its vector was stored keeps the core waiting.
+  alignas(64) uint32_t indices[2][ENTRIES][STRIP];
   Grid(Weight weight, int strip)
       : codes(weight.at(weight.part->codes, strip)), high_codes(weight.at(weight.part->high_codes, strip)),
-        signs(weight.at(weight.part->signs, strip)), grid(weight.part->grid) {}
+        signs(weight.at(weight.part->signs, strip)), grid(weight.part->grid), chunks(chunks_of(*weight.part)) {}
 
-  INLINE void prefetch_ahead(int chunk) const {
+  INLINE void advance(int chunk) {
     prefetch(codes + chunk * ENTRIES * STRIP + PREFETCH_BYTES / 2, ENTRIES * STRIP);
     if (SIGNED) prefetch(signs + chunk * WORD_ROW + PREFETCH_BYTES / 2, WORD_ROW);
+    for (indexed = max(indexed, chunk); indexed < min(chunk + 2, chunks); indexed++)
+      UNROLL for (int lane = 0; lane < STRIP; lane += LANES) {
+        const unsigned bit = indexed * ENTRIES * HIGH;
+        U32 high = HIGH ? load_bytes(high_codes + bit / 8 * STRIP + lane) >> bit % 8 : U32{};
+        if (ENTRIES * HIGH > 8) high |= load_bytes(high_codes + (bit / 8 + 1) * STRIP + lane) << 8;
+        UNROLL for (int entry = 0; entry < ENTRIES; entry++) {
+          const U32 low = load<U32>(codes + (indexed * ENTRIES + entry / 4 * 4) * STRIP + 4 * lane) >> entry % 4 * 8;
+          store(indices[indexed % 2][entry] + lane, (low & 0xFF) | (high >> entry * HIGH & ((1 << HIGH) - 1)) << 8);
+        }
+      }
   }
   INLINE void read(int chunk, int lane, U32* quads) const {
     UNROLL for (int entry = 0; entry < ENTRIES; entry++) {
-      U32 index = load<U32>(codes + (chunk * ENTRIES + entry / 4 * 4) * STRIP + 4 * lane) >> entry % 4 * 8 & 0xFF;
-      const unsigned bit = (chunk * ENTRIES + entry) * HIGH;
-      if (HIGH) index |= (load_bytes(high_codes + bit / 8 * STRIP + lane) >> bit % 8 & ((1 << HIGH) - 1)) << 8;
-      const U32 nibbles = gather(grid, index);
+      const U32 nibbles = gather(grid, indices[chunk % 2][entry] + lane);
       if (WIDTH == 4) quads[entry] = nibbles;
       else quads[2 * entry] = nibbles & 15 * EACH_BYTE, quads[2 * entry + 1] = nibbles >> 4 & 15 * EACH_BYTE;
     }

@@ -51,9 +51,9 @@ inline void apply_groups(Weight weight, int strip, int first, int columns, float
 template <class Codec> void decode_grouped(Weight weight, int tile, int first_chunk, int chunks, float* panel) {
   for (int half = 0; half < 2; half++) {
     const int strip = strip_of(*weight.part, tile, half);
-    const Codec codec(weight, strip);
+    Codec codec(weight, strip);
     for (int chunk = 0; chunk < chunks; chunk++) {
-      codec.prefetch_ahead(first_chunk + chunk);
+      codec.advance(first_chunk + chunk);
       for (int lane = 0; lane < STRIP; lane += LANES) {
         U32 quads[8];
         codec.read(first_chunk + chunk, lane, quads);
@@ -74,7 +74,7 @@ template <class Codec> void grouped_one_row(Weight weight, int tile, const float
   const Part& part = *weight.part;
   const int chunks = chunks_of(part), runs_per_group = ceil_div(part.group_size, 16);
   for (int half = 0; half < 2; half++) {
-    const Codec codec(weight, strip_of(part, tile, half));
+    Codec codec(weight, strip_of(part, tile, half));
     const Groups groups(weight, strip_of(part, tile, half));
     F32 totals[STRIP_VECTORS] = {};
     for (int chunk = 0, group = 0, left = runs_per_group; chunk < chunks; chunk++) {
@@ -83,7 +83,7 @@ template <class Codec> void grouped_one_row(Weight weight, int tile, const float
         group_of[run] = min(group, part.group_count - 1);
         if (!--left) group++, left = runs_per_group;
       }
-      codec.prefetch_ahead(chunk);
+      codec.advance(chunk);
       for (int v = 0; v < STRIP_VECTORS; v++) {
         U32 quads[8];
         codec.read(chunk, v * LANES, quads);

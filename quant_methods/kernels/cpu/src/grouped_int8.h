@@ -20,10 +20,13 @@ INLINE int byte_excess(const Part& part) {
   if (is_table(part)) return SIGNED_BYTES ? 0 : 128;
   return SIGNED_BYTES && part.codec == PLANES_8 ? -128 : 0;
 }
-INLINE float sum_factor(const Part& part) { return has_offsets(part) ? -1 : -(part.zero + byte_excess(part)); }
+inline Int8Form int8_form(const Part& part) {
+  const float sum_factor = has_offsets(part) ? -1 : -(part.zero + byte_excess(part));
+  return {part.step, sum_factor, PAIRS_SATURATE && (is_table(part) || part.codec == PLANES_8)};
+}
 
 template <class Codec> struct ByteReader {
-  const Codec codec;
+  Codec codec;
   U32 table;
   ByteReader(Weight weight, int strip) : codec(weight, strip) {
     UNROLL for (int lane = 0; lane < LANES; lane++) table[lane] = load<uint32_t>(weight.part->rounded_table + lane % 4 * 4);
@@ -39,12 +42,12 @@ template <class Codec> struct ByteReader {
 };
 
 struct StepFactors {
-  float scales[TILE], offsets[TILE];
+  float scales[STRIP], offsets[STRIP];
 };
 
-// Fills one strip's half of `steps`. The template's arguments are the part's own, or -1 to read them at run time.
+// The template's arguments are the part's own, or -1 to read them at run time.
 template <int DTYPE, int SUBSCALE_BITS, int ZEROS, int MINIMUMS>
-void expand_groups(Weight weight, int strip, int first_step, int count, StepFactors* __restrict steps, int half) {
+void expand_groups(Weight weight, int strip, int first_step, int count, StepFactors* __restrict steps) {
   const Part& part = *weight.part;
   const Groups groups(weight, strip);
   const int dtype = DTYPE < 0 ? part.dtype : DTYPE, bits = SUBSCALE_BITS < 0 ? part.subscale_bits : SUBSCALE_BITS;
@@ -81,8 +84,8 @@ void expand_groups(Weight weight, int strip, int first_step, int count, StepFact
     }
     do {
       UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
-        store(steps->scales + half * STRIP + v * LANES, scale[v]);
-        if (zeros || minimums) store(steps->offsets + half * STRIP + v * LANES, offset[v]);
+        store(steps->scales + v * LANES, scale[v]);
+        if (zeros || minimums) store(steps->offsets + v * LANES, offset[v]);
       }
     } while (++steps < end && --left);
   }
@@ -97,148 +100,61 @@ inline auto group_expander(const Part& part) {
   return minimums ? expand_groups<FLOAT16, 0, 0, 1> : expand_groups<FLOAT16, 0, 0, 0>;
 }
 
-template <bool OFFSETS>
-INLINE F32 add_step(F32 total, U32 dot, const StepFactors& factors, int lane, const Int8Chunk& x, int step) {
-  const F32 scale = load<F32>(factors.scales + lane);
-  if (!OFFSETS) return total + (to_float(dot) * x.scale + x.sums[step]) * scale;
-  return total + to_float(dot) * (scale * x.scale) + load<F32>(factors.offsets + lane) * x.sums[step];
-}
-
-// One row: the codes go from memory to the dot product without being stored.
-template <class Codec, int STEP, bool OFFSETS> void int8_one_row(Weight weight, int tile, const Int8Chunk* x, float* out) {
-  constexpr int STEPS = CHUNK / STEP, QUADS = STEP / 4;
-  const int chunks = chunks_of(*weight.part);
+// A chunk's codes go from memory to registers and stay there while all rows pass, so one loop suits any number of rows.
+// `out` is [rows, TILE].
+template <class Codec, int STEP, bool OFFSETS> void multiply_int8(Weight weight, int tile, const Int8Rows& x, float* out) {
+  constexpr int STEPS = CHUNK / STEP, QUADS = STEP / 4, SPAN_CHUNKS = 2 * SPAN;
   const auto expand = group_expander(*weight.part);
-  alignas(64) StepFactors factors[SPAN * STEPS];
-  for (int half = 0; half < 2; half++) {
+  const int rows = x.rows;
+  alignas(64) StepFactors factors[SPAN_CHUNKS * STEPS];
+  std::memset(out, 0, rows * TILE * sizeof(float));
+  for (int half = 0; half < 2; half++, out += STRIP) {
     const int strip = strip_of(*weight.part, tile, half);
-    const ByteReader<Codec> reader(weight, strip);
-    F32 totals[STRIP_VECTORS] = {};
-    for (int first = 0; first < chunks; first += SPAN) {
-      const int count = min(SPAN, chunks - first);
-      expand(weight, strip, first * STEPS, count * STEPS, factors, 0);
-      for (int i = 0; i < count; i++) {
-        const Int8Chunk& inputs = x[first + i];
-        reader.codec.prefetch_ahead(first + i);
-        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+    ByteReader<Codec> reader(weight, strip);
+    for (int first = 0; first < x.chunks; first += SPAN_CHUNKS) {
+      const int count = min(SPAN_CHUNKS, x.chunks - first);
+      expand(weight, strip, first * STEPS, count * STEPS, factors);
+      const Int8Chunk* inputs = x.values + first * rows;
+      for (int i = 0; i < count; i++, inputs += rows) {
+        reader.codec.advance(first + i);
+        const Residue* const residues = x.lists[first + i];
+        UNROLL for (int lane = 0; lane < STRIP; lane += LANES) {
           U32 quads[8];
-          reader.read(first + i, v * LANES, quads);
-          UNROLL for (int step = 0; step < STEPS; step++) {
-            Dot<Codec::BITS> dot;
-            UNROLL for (int quad = 0; quad < QUADS; quad++)
-              dot.add(quad, QUADS, quads[step * QUADS + quad], splat_word(inputs.values + step * STEP + 4 * quad));
-            totals[v] = add_step<OFFSETS>(totals[v], dot.total, factors[i * STEPS + step], v * LANES, inputs, step);
-          }
+          reader.read(first + i, lane, quads);
+          const auto add_row = [&](const Int8Chunk& row, float* sums) INLINED {
+            F32 total = *reinterpret_cast<F32*>(sums + lane);
+            UNROLL for (int step = 0; step < STEPS; step++) {
+              Dot<Codec::BITS> dot;
+              UNROLL for (int quad = 0; quad < QUADS; quad++)
+                dot.add(quad, QUADS, quads[step * QUADS + quad], splat_word(row.values + step * STEP + 4 * quad));
+              const StepFactors& factor = factors[i * STEPS + step];
+              const F32 scale = load<F32>(factor.scales + lane), products = to_float(dot.total);
+              if (OFFSETS) total += products * (scale * row.scale) + load<F32>(factor.offsets + lane) * row.sums[step];
+              else total += (products * row.scale + row.sums[step]) * scale;
+            }
+            *reinterpret_cast<F32*>(sums + lane) = total;
+          };
+          int row = 0;
+          do add_row(inputs[row], out + row * TILE);
+          while (++row < rows);
+          for (const Residue* residue = residues; __builtin_expect(residue != nullptr, 0); residue = residue->next)
+            add_row(residue->rounded, out + residue->row * TILE);
         }
-      }
-    }
-    UNROLL for (int v = 0; v < STRIP_VECTORS; v++) store(out + half * STRIP + v * LANES, totals[v]);
-  }
-}
-
-// A span of a tile, unpacked once for all rows.
-struct alignas(64) BytePanel {
-  uint32_t quads[SPAN * 8][TILE];
-  StepFactors factors[SPAN * 2];
-};
-
-template <class Codec> void unpack_bytes(Weight weight, int tile, int first, int count, BytePanel& panel) {
-  const int steps = CHUNK / weight.part->step;
-  for (int half = 0; half < 2; half++) {
-    const int strip = strip_of(*weight.part, tile, half);
-    const ByteReader<Codec> reader(weight, strip);
-    group_expander(*weight.part)(weight, strip, first * steps, count * steps, panel.factors, half);
-    for (int i = 0; i < count; i++) {
-      reader.codec.prefetch_ahead(first + i);
-      UNROLL for (int lane = 0; lane < STRIP; lane += LANES) {
-        U32 quads[8];
-        reader.read(first + i, lane, quads);
-        UNROLL for (int quad = 0; quad < 8; quad++) store(&panel.quads[8 * i + quad][half * STRIP + lane], quads[quad]);
       }
     }
   }
 }
 
-// ROWS rows times two vectors of outputs at a time. x is [ROWS, SPAN] and starts at the panel's chunk `first`.
-template <int BITS, int STEP, bool OFFSETS, int ROWS>
-INLINE void multiply_rows(const BytePanel& panel, int first, int count, const Int8Chunk* x, float* out) {
-  constexpr int STEPS = CHUNK / STEP, QUADS = STEP / 4;
-  for (int lane = 0; lane < TILE; lane += 2 * LANES)
-    for (int i = 0; i < count; i++) UNROLL for (int step = 0; step < STEPS; step++) {
-      Dot<BITS> dots[ROWS][2];
-      UNROLL for (int quad = 0; quad < QUADS; quad++) {
-        const uint32_t* words = panel.quads[8 * (first + i) + step * QUADS + quad] + lane;
-        U32 weights[2] = {load<U32>(words), load<U32>(words + LANES)};
-        pin(weights[0]), pin(weights[1]);
-        UNROLL for (int row = 0; row < ROWS; row++) {
-          const U32 inputs = splat_word(x[row * SPAN + i].values + step * STEP + 4 * quad);
-          UNROLL for (int v = 0; v < 2; v++) dots[row][v].add(quad, QUADS, weights[v], inputs);
-        }
-      }
-      const StepFactors& factors = panel.factors[(first + i) * STEPS + step];
-      UNROLL for (int row = 0; row < ROWS; row++) UNROLL for (int v = 0; v < 2; v++) {
-        F32& total = *reinterpret_cast<F32*>(out + row * TILE + lane + v * LANES);
-        total = add_step<OFFSETS>(total, dots[row][v].total, factors, lane + v * LANES, x[row * SPAN + i], step);
-      }
-    }
-}
-
-template <int BITS, int STEP, bool OFFSETS>
-void multiply_panel(const BytePanel& __restrict panel, int first, int count, const Int8Chunk* __restrict x, int rows,
-                    float* __restrict out) {
-  // Sums that AVX2 holds at two widths take twice the registers.
-  constexpr int ROWS = LANES == 8 && (BITS == 6 || (BITS == 5 && STEP == 32)) ? 2 : 4;
-  int row = 0;
-  for (; row + ROWS <= rows; row += ROWS)
-    multiply_rows<BITS, STEP, OFFSETS, ROWS>(panel, first, count, x + row * SPAN, out + row * TILE);
-  for (; row < rows; row++) multiply_rows<BITS, STEP, OFFSETS, 1>(panel, first, count, x + row * SPAN, out + row * TILE);
-}
-
-struct Int8Kernel {
-  void (*one_row)(Weight, int, const Int8Chunk*, float*);
-  void (*unpack)(Weight, int, int, int, BytePanel&);
-  void (*multiply)(const BytePanel&, int, int, const Int8Chunk*, int, float*);
-};
-
-template <class Codec, int STEP, bool OFFSETS> constexpr Int8Kernel int8_kernel_of() {
-  constexpr int BITS = LANES == 8 ? max(Codec::BITS, 4) : 8;  // only AVX2 tells widths apart
-  return {int8_one_row<Codec, STEP, OFFSETS>, unpack_bytes<Codec>, multiply_panel<BITS, STEP, OFFSETS>};
-}
+using Int8Kernel = void (*)(Weight, int tile, const Int8Rows& x, float* out);
 
 inline Int8Kernel int8_kernel(const Part& part) {
-  return with_codec(part, [&](auto tag) {
+  return with_codec(part, [&](auto tag) -> Int8Kernel {
     using Codec = typename decltype(tag)::Type;
     if constexpr (Codec::MEANING == INTEGER)
-      if (has_offsets(part)) return part.step == 16 ? int8_kernel_of<Codec, 16, true>() : int8_kernel_of<Codec, 32, true>();
-    if constexpr (Codec::MEANING <= NIBBLE)
-      return part.step == 16 ? int8_kernel_of<Codec, 16, false>() : int8_kernel_of<Codec, 32, false>();
-    else return Int8Kernel{};
+      if (has_offsets(part)) return part.step == 16 ? multiply_int8<Codec, 16, true> : multiply_int8<Codec, 32, true>;
+    if constexpr (Codec::MEANING <= NIBBLE) return part.step == 16 ? multiply_int8<Codec, 16, false> : multiply_int8<Codec, 32, false>;
+    return nullptr;
   });
-}
-
-// `residues` holds residue_capacity entries for each row, and `out` is [rows, TILE].
-inline void multiply_int8(const Int8Kernel& kernel, Weight weight, int tile, const Int8Chunk* x, const Residue* residues,
-                          int rows, float* out) {
-  const int chunks = chunks_of(*weight.part);
-  BytePanel panel;
-  if (rows == 1) {
-    kernel.one_row(weight, tile, x, out);
-    for (; residues->chunk >= 0; residues++) {
-      kernel.unpack(weight, tile, residues->chunk, 1, panel);
-      kernel.multiply(panel, 0, 1, &residues->rounded, 1, out);
-    }
-    return;
-  }
-  std::memset(out, 0, rows * TILE * sizeof(float));
-  for (int first = 0; first < chunks; first += SPAN) {
-    const int count = min(SPAN, chunks - first);
-    kernel.unpack(weight, tile, first, count, panel);
-    kernel.multiply(panel, 0, count, x + chunk_index(rows, 0, first), rows, out);
-    for (int row = 0; row < rows; row++)
-      for (const Residue* residue = residues + row * residue_capacity(chunks); residue->chunk >= 0; residue++)
-        if (residue->chunk >= first && residue->chunk < first + count)
-          kernel.multiply(panel, residue->chunk - first, 1, &residue->rounded, 1, out + row * TILE);
-  }
 }
 
 }  // namespace

@@ -63,6 +63,22 @@ struct Product {
   int64_t out_stride;  // in values
 };
 
+// A tensor of [batch, head, position, contiguous], with strides in bytes.
+struct Heads {
+  const uint8_t* data;
+  int64_t batch, head, position;
+  const uint8_t* at(int64_t b, int64_t h, int64_t p) const { return data + b * batch + h * head + p * position; }
+};
+
+// out[batch, position, head] = softmax(query @ key.T * scale) @ value. The width is a multiple of 16.
+struct Attention {
+  Heads query, key, value, mask;  // the mask is of booleans, or has no data
+  uint8_t* out;
+  int64_t batches, heads, key_heads, queries, keys, width;
+  bool causal;  // query i sees keys 0 to i
+  float scale;
+};
+
 struct Options {
   int dtype, bias_dtype, threads;
   bool exact;
@@ -75,6 +91,7 @@ struct Kernels {
   bool (*decode)(Weight weight, int first_row, int rows, uint8_t* out, const Options& options);
   // The ids are in range, and the part has no transform.
   bool (*lookup)(Weight weight, const int64_t* ids, int64_t count, uint8_t* out, const Options& options);
+  bool (*attention)(const Attention& attention, const Options& options);
 };
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
 

@@ -34,11 +34,13 @@ struct Job {
   Form form;
   bool exact;
   uint8_t* inputs;
+  Int8Rows bytes;  // the inputs, if they are int8
 
   Job() = default;
   Job(const Product& whole, int64_t first, int count, const Options& options)
       : product(&whole), first_row(first), rows(count), chunks(chunks_of(part())),
-        width(max(TILE, part().output_hadamard)), form(FLOATS), exact(options.exact || options.dtype == FLOAT32) {
+        width(max(TILE, part().output_hadamard)), form(FLOATS), exact(options.exact || options.dtype == FLOAT32),
+        inputs(), bytes{rows, chunks, {}, {}, {}} {
 #if QX_INT8
     if (exact || part().codec == DENSE) return;
     if (fits_int8(part())) form = INT8;
@@ -49,11 +51,13 @@ struct Job {
   const Part& part() const { return *product->weight.part; }
   int tasks() const { return ceil_div(part().rows, width); }
   int64_t stride() const { return chunks * CHUNK + 16; }  // rows a power of two apart would share cache sets
-  size_t chunk_slots() const { return round_up(chunks, SPAN) * rows; }
-  Residue* residues() const { return reinterpret_cast<Residue*>(inputs + chunk_slots() * sizeof(Int8Chunk)); }
   size_t input_bytes() const {
-    if (form == INT8) return chunk_slots() * sizeof(Int8Chunk) + rows * residue_capacity(chunks) * sizeof(Residue);
-    return form == INT16 ? chunk_slots() * sizeof(Int16Chunk) : rows * stride() * sizeof(float);
+    if (form == INT8) return bytes.bytes();
+    return rows * (form == INT16 ? round_up(chunks, SPAN) * sizeof(Int16Chunk) : stride() * sizeof(float));
+  }
+  void place_inputs(uint8_t* memory) {
+    inputs = memory;
+    if (form == INT8) bytes.place(memory);
   }
   size_t thread_floats() const { return max<size_t>(2 * stride(), size_t(rows + 2) * width); }
 
@@ -63,17 +67,14 @@ struct Job {
     if (form == FLOATS) std::memcpy(inputs + row * stride() * sizeof(float), x, chunks * CHUNK * sizeof(float));
     if (form == INT16) round_to_int16(x, chunks, rows, row, reinterpret_cast<Int16Chunk*>(inputs));
 #if QX_INT8
-    if (form == INT8)
-      round_to_int8(x, chunks, rows, row, part().step, sum_factor(part()), reinterpret_cast<Int8Chunk*>(inputs),
-                    residues() + row * residue_capacity(chunks), x == buffer ? buffer + stride() : buffer);
+    if (form == INT8) round_to_int8(x, row, int8_form(part()), bytes, x == buffer ? buffer + stride() : buffer);
 #endif
   }
 
   void multiply_tile(int tile, float* out) const {
     const Weight weight = product->weight;
 #if QX_INT8
-    if (form == INT8)
-      return multiply_int8(int8_kernel(part()), weight, tile, reinterpret_cast<Int8Chunk*>(inputs), residues(), rows, out);
+    if (form == INT8) return int8_kernel(part())(weight, tile, bytes, out);
     if (const auto* x = reinterpret_cast<Int16Chunk*>(inputs); form == INT16) {
       if (rows > 1) return multiply_short_panels(decoder_of(part(), exact), weight, tile, x, rows, out);
       return with_rate(part(), [](auto rate) -> Mul1OneRow { return mul1_one_row<decltype(rate)::HALF_BITS>; })(weight, tile, x, out);

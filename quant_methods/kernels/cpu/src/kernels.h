@@ -1,5 +1,6 @@
 // The entry points, and how their work is shared among threads. Each isa_*.cpp compiles this for its instruction set.
 #pragma once
+#include "attention.h"
 #include "job.h"
 
 namespace qx {
@@ -41,7 +42,7 @@ inline bool run_batch(Job* jobs, int count, const Options& options) {
   }
   uint8_t* memory = scratch(input_bytes + options.threads * thread_floats * sizeof(float));
   if (!memory) return false;
-  for (Job* job = jobs; job < jobs + count; job++) job->inputs = memory, memory += round_up(job->input_bytes(), 64);
+  for (Job* job = jobs; job < jobs + count; job++) job->place_inputs(memory), memory += round_up(job->input_bytes(), 64);
   float* const buffers = reinterpret_cast<float*>(memory);
 
   for_each(rows, inputs / INPUTS_PER_THREAD, options.threads, [&](int64_t row, int thread) {
@@ -107,6 +108,19 @@ bool lookup(Weight weight, const int64_t* ids, int64_t count, uint8_t* out, cons
     float* const found = buffers + int64_t{thread} * part.columns;
     visit_columns(weight, row / TILE, 0, chunks_of(part), [&](int column, const float* values) { found[column] = values[row % TILE]; });
     write_floats(out + index * part.in_features * size_of(options.dtype), found + part.in_start, options.dtype, part.in_features);
+  });
+  return true;
+}
+
+bool attention(const Attention& a, const Options& options) {
+  float* const buffers = reinterpret_cast<float*>(scratch(options.threads * attention_floats(a) * sizeof(float)));
+  if (!buffers) return false;
+  const int64_t rows = a.queries * (a.heads / a.key_heads), blocks = ceil_div(rows, 4), tasks = a.batches * a.key_heads * blocks;
+  const auto kernel = options.dtype == BFLOAT16 ? (rows == 1 ? attend<BFLOAT16, 1> : attend<BFLOAT16, 4>)
+                                                : (rows == 1 ? attend<FLOAT16, 1> : attend<FLOAT16, 4>);
+  for_each(tasks, tasks * a.keys * a.width * 16 / WEIGHTS_PER_THREAD, options.threads, [&](int64_t task, int thread) {
+    const int64_t head = task / blocks;
+    kernel(a, head / a.key_heads, head % a.key_heads, task % blocks * 4, buffers + thread * attention_floats(a));
   });
   return true;
 }

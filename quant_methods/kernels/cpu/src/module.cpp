@@ -25,10 +25,8 @@ std::vector<Isa> supported_isas() {
   std::vector<Isa> found = {{"portable", &portable_kernels}};
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back({"avx2", &avx2_kernels});
-#if !QX_EMULATED
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512vnni"))
-#endif
     found.push_back({"avx512", &avx512_kernels});
 #elif defined(__aarch64__)
 #if defined(__linux__)
@@ -146,6 +144,18 @@ PyObject* lookup(PyObject* const* arguments) {
   });
 }
 
+// attention(isa, threads, dtype, query, key, value, mask, out, sizes, causal, scale), each tensor (address, *strides)
+PyObject* attention(PyObject* const* arguments) {
+  const auto heads = [&](int index, int size) {
+    const auto stride = [&](int axis) { return size * integer(item(arguments[index], axis)); };
+    return Heads{address(item(arguments[index], 0)), stride(1), stride(2), stride(3)};
+  };
+  const auto size = [&](int index) { return integer(item(arguments[8], index)); };
+  const Attention attention{heads(3, 2), heads(4, 2), heads(5, 2), heads(6, 1), address(arguments[7]), size(0), size(1), size(2),
+                            size(3), size(4), size(5), integer(arguments[9]) != 0, float(checked(PyFloat_AsDouble(arguments[10])))};
+  return call(arguments, 0, true, [&](const Kernels& kernels, const Options& options) { return kernels.attention(attention, options); });
+}
+
 PyObject* isas(PyObject* const*) {
   PyObject* names = checked(PyTuple_New(ISAS.size()));
   for (size_t index = 0; index < ISAS.size(); index++) PyTuple_SetItem(names, index, PyUnicode_FromString(ISAS[index].name));
@@ -169,7 +179,7 @@ template <auto FUNCTION, int ARGUMENTS> PyMethodDef method(const char* name) {
 }
 
 PyMethodDef METHODS[] = {method<isas, 0>("isas"),     method<make_plan, 1>("plan"), method<multiply, 5>("multiply"),
-                         method<decode, 8>("decode"), method<lookup, 8>("lookup"),  {}};
+                         method<decode, 8>("decode"), method<lookup, 8>("lookup"), method<attention, 11>("attention"),  {}};
 PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, METHODS, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace

@@ -17,9 +17,15 @@
 #define QX_INT8 0  // without a byte dot product, activations stay float32
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+// QX_EMULATED is the tests' build of AVX-512 on SIMDe, which would take many minutes to unroll.
+#if QX_EMULATED
+#define INLINED
+#define UNROLL
+#else
 #define INLINED __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
+#define INLINE inline INLINED
 
 // No symbol leaves the file that includes this, or the linker could give one instruction set's code to another.
 namespace qx {
@@ -177,15 +183,22 @@ INLINE void split_halves(U32 pairs, F32& low, F32& high) {
 #endif
 }
 
-INLINE U32 gather(const void* words, U32 indices) {
+// words[indices], with the indices in memory.
+INLINE U32 gather(const void* words, const uint32_t* indices) {
+  const auto word = [&](int lane) INLINED { return static_cast<const uint8_t*>(words) + 4 * size_t{indices[lane]}; };
 #if QX_AVX512 && !QX_EMULATED
-  return (U32)_mm512_mask_i32gather_epi32(__m512i{}, 0xFFFF, (__m512i)indices, words, 4);
+  (void)word;
+  return (U32)_mm512_mask_i32gather_epi32(__m512i{}, 0xFFFF, load<__m512i>(indices), words, 4);
 #elif QX_AVX2
-  return (U32)_mm256_i32gather_epi32(static_cast<const int*>(words), (__m256i)indices, 4);
+  // Faster than the gather instruction on AMD's cores.
+  const auto pair = [&](int lane) INLINED {
+    return _mm256_blend_epi32((__m256i)splat_word(word(lane)), (__m256i)splat_word(word(lane + 1)), 0xAA);
+  };
+  const __m256i low = _mm256_blend_epi32(pair(0), pair(2), 0xCC), high = _mm256_blend_epi32(pair(4), pair(6), 0xCC);
+  return (U32)_mm256_blend_epi32(low, high, 0xF0);
 #else
   U32 result;
-  UNROLL for (int lane = 0; lane < LANES; lane++)
-    result[lane] = load<uint32_t>(static_cast<const uint8_t*>(words) + 4 * size_t{indices[lane]});
+  UNROLL for (int lane = 0; lane < LANES; lane++) result[lane] = load<uint32_t>(word(lane));
   return result;
 #endif
 }
@@ -197,7 +210,9 @@ INLINE F32 look_up(const float* table, U32 indices) {
 #elif QX_AVX2
   return (I32)(indices << 28) < 0 ? permute(load<F32>(table + 8), indices) : permute(load<F32>(table), indices);
 #else
-  return (F32)gather(table, indices & 15);
+  F32 result;
+  UNROLL for (int lane = 0; lane < LANES; lane++) result[lane] = table[indices[lane] % 16];
+  return result;
 #endif
 }
 
@@ -241,7 +256,10 @@ INLINE U32 look_up_bytes(U32 table, U32 nibbles) {
 }
 
 // Whether Dot<8> wants its weights as signed bytes. Narrower ones are always unsigned.
-constexpr bool SIGNED_BYTES = LANES != 16;
+constexpr bool SIGNED_BYTES = LANES == 4;
+// Whether Dot<8> also needs each even activation and the next to sum to within +-128: AVX2 adds their two products in
+// 16 bits, and saturates.
+constexpr bool PAIRS_SATURATE = LANES == 8;
 
 // The sum of up to eight products of a quad of weights, BITS wide, and a quad of activations within +-127.
 template <int BITS> struct Dot {
@@ -251,9 +269,7 @@ template <int BITS> struct Dot {
   static constexpr int RUN = BITS <= 4 ? 8 : BITS <= 6 ? 128 >> BITS : 1;
   U16 run{};
   INLINE void add(int index, int count, U32 weights, U32 x) {
-    const __m256i w = (__m256i)weights;
-    const U16 products = (U16)(BITS < 8 ? _mm256_maddubs_epi16(w, (__m256i)x)
-                                        : _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)x, w)));
+    const U16 products = (U16)_mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
     run = index % RUN ? run + products : products;
     pin(run);
     if ((index + 1) % RUN && index + 1 < count) return;

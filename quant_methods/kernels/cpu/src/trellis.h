@@ -29,7 +29,8 @@ INLINE void visit_states(const uint8_t* words, int stored_half_bits, int half, i
   const int half_bits = HALF_BITS ? HALF_BITS : stored_half_bits, first = half * half_bits, last = first + half_bits - 1;
   const auto word = [&](int index) INLINED { return load<U32>(words + index * WORD_ROW + 4 * lane); };
   const U32 before = (lane_numbers() + lane - 1) % 8 + (lane_numbers() + lane) / 8 * 8;
-  U32 history = LANES >= 8 ? permute(word(last / 2), before) : gather(words + last / 2 * WORD_ROW, before);
+  U32 history = LANES >= 8 ? permute(word(last / 2), before)
+ : gather(words + last / 2 * WORD_ROW, reinterpret_cast<const uint32_t*>(&before));
   history = last % 2 ? history << 16 : history & 0xFFFF0000;
 
   // Window i is the 32 bits that end with the lane's i-th run of 16.

@@ -1,0 +1,16 @@
+.PHONY: bench test-cross test-sanitize
+
+# All of it takes half an hour on two cores. For the three main GGUF types alone: make bench ARGS="--only gguf"
+bench: $(INSTALLED) gptqmodel
+	$(PYTHON) -m benchmarks.cpu $(ARGS)
+
+# The kernels that this CPU may not have: NEON under qemu, and AVX-512 through SIMDe.
+# Needs Debian's g++-aarch64-linux-gnu, qemu-user and libsimde-dev.
+test-cross: $(INSTALLED)
+	$(PYTEST) -n 2 --dist loadgroup -m cross tests/kernels
+
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+test-sanitize: $(INSTALLED)
+	CFLAGS="$(SANITIZE)" CXXFLAGS="$(SANITIZE)" LDFLAGS="$(SANITIZE)" $(PYTHON) setup.py -q build --build-lib build/sanitized
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		$(PYTHON) -P -m pytest -q -s -o pythonpath="build/sanitized ." --import-mode=append tests/kernels

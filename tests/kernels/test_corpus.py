@@ -1,0 +1,24 @@
+"""float32 logits prove a reader but not the fast paths, so each distinct layer is also checked in 16 bits."""
+
+import pytest
+import torch
+
+from quant_methods.checkpoint import open_checkpoint
+from quant_methods.formats import find_weights
+from quant_methods.kernels import cpu, reference
+from tests.corpus import about, corpus_folders
+from tests.kernels.contract import check_contract
+
+
+@pytest.mark.corpus
+@pytest.mark.parametrize("folder", [f for f in corpus_folders() if f.name != "dense-llama"], ids=lambda f: f.name)
+def test_every_distinct_layer_keeps_the_contract_on_each_instruction_set(folder, monkeypatch):
+    stored = find_weights(open_checkpoint(folder, about(folder).get("gguf_file")))
+    distinct = {weight.layout: weight for weight in stored.values()}
+    assert distinct
+    for source in distinct.values():
+        weight = source.load()
+        dense = reference.dequantize(weight.data, weight.layout, torch.float32)
+        for isa in range(len(cpu.ISAS)):
+            monkeypatch.setattr(cpu, "isa", isa)
+            check_contract(weight, dense)
