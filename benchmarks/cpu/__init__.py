@@ -1,0 +1,1 @@
+"""CPU speed beside each format's home runtime: `make bench`. docs/performance.md has the method."""
