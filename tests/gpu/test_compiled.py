@@ -16,7 +16,7 @@ each_gpu = pytest.mark.parametrize("capability", [80, 90], ids=["sm_80", "sm_90"
 KINDS = kinds(rows=1024, columns=1024) | {"gptq": Part(Grouped(1024, 1024, 4, 128, zero=None))}
 SHARED_BYTES = 99 * 1024  # the most that sm_86 and sm_89 give a program
 # One for each branch of the decoders. Those whose codes are read a strip at a time come first.
-IN_STRIPS = ("gptq", "subminimum", "affine7", "nf4", "nvfp4", "e4m3", "iq2_xs")
+IN_STRIPS = ("gptq", "one-group", "subminimum", "affine7", "nf4", "nvfp4", "e4m3", "iq2_xs")
 OTHERS = ("ternary", "mul1-4", "mul1-2.5", "mcg-8", "ragged", "row-trellis", "float16")
 
 
@@ -34,7 +34,8 @@ def compiled(capability, work):
         work()
     codes = [MachineCode(binary) for binary in binaries]
     for code in codes:
-        assert code.spilled_bytes == 0, code.name
+        # The sine of a huge angle is worked out in an array on the stack.
+        assert code.spilled_bytes == (32 if code.name == "rotate" else 0), code.name
         assert code.shared_bytes <= SHARED_BYTES, code.name
     return {code.name: code for code in codes}
 

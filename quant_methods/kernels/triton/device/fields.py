@@ -28,7 +28,7 @@ def load_words(weight, offset, rows, index, count, WITHIN: tl.constexpr):
 
 
 @triton.jit
-def load_lanes(weight, offset, rows, index, count, BITS: tl.constexpr):
+def load_lanes(weight, offset, rows, index, count, BITS: tl.constexpr, APART: tl.constexpr = 0):
     """Values `index` of the `count` that each row has, in the low bits of an int32. The other bits are arbitrary."""
     if BITS == 32:
         values = load_words(weight, offset, rows, index, count, True)
@@ -38,15 +38,16 @@ def load_lanes(weight, offset, rows, index, count, BITS: tl.constexpr):
         SHARING: tl.constexpr = 8 * SIZE // BITS
         first = strip_of(weight, rows, 16) * tl.cdiv(count, SHARING) * (4 * SIZE) + rows % 16 * SIZE // 4
         values = tl.load((words_at(weight, offset) + first)[:, None] + (index // SHARING * (4 * SIZE))[None, :])
-        values >>= loaded(weight.constants, rows * SIZE % 4 * 8)[:, None]
+        # APART keeps this load from being merged with one that is wanted in another layout of threads.
+        values >>= (loaded(weight.constants, rows * SIZE % 4 * 8 + APART) - APART)[:, None]
         if SHARING > 1:
             values >>= loaded(weight.constants, index % SHARING * BITS)[None, :]
     return values
 
 
 @triton.jit
-def load_integers(weight, offset, rows, index, count, BITS: tl.constexpr):
-    return load_lanes(weight, offset, rows, index, count, BITS) & ((1 << BITS) - 1)
+def load_integers(weight, offset, rows, index, count, BITS: tl.constexpr, APART: tl.constexpr = 0):
+    return load_lanes(weight, offset, rows, index, count, BITS, APART) & ((1 << BITS) - 1)
 
 
 @triton.jit

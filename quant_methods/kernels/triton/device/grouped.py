@@ -115,7 +115,7 @@ def _grid_quads(weight, rows, first, CODING: tl.constexpr, COLUMNS: tl.constexpr
     codes = (repeat(codes, WIDTH) >> loaded(constants, entry % 4 * 8)[None, :]) & 0xFF
     if CODING.high_bits:
         index = first // WIDTH + tl.arange(0, COLUMNS // WIDTH)
-        high_codes = fields.load_integers(weight, shape.high_codes, rows, index, count, CODING.high_bits)
+        high_codes = fields.load_integers(weight, shape.high_codes, rows, index, count, CODING.high_bits, 32)
         codes |= repeat(high_codes, WIDTH // 4) << 8
     if WIDTH == 8:
         codes = 2 * codes + loaded(constants, quad % 2)[None, :]
