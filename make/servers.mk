@@ -30,7 +30,8 @@ PORT := 8000
 QUANTIZATION := --quantization qx
 # Everything stays on loopback and nothing is reported. Without cached bytecode, each process takes a minute to start.
 SERVER_ENV := env -u PYTHONDONTWRITEBYTECODE GLOO_SOCKET_IFNAME=lo DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1
-VLLM_ENV := $(SERVER_ENV) VLLM_HOST_IP=127.0.0.1 VLLM_NO_USAGE_STATS=1
+# A lone vLLM worker then runs inside the engine's process, which saves a third of the start.
+VLLM_ENV := $(SERVER_ENV) VLLM_HOST_IP=127.0.0.1 VLLM_NO_USAGE_STATS=1 VLLM_ENABLE_V1_MULTIPROCESSING=0
 # SGLang wants cores named for each rank, though without its own kernels it binds none.
 SGLANG_ENV := $(SERVER_ENV) SGLANG_HOST_IP=127.0.0.1 SGLANG_USE_CPU_ENGINE=1 TORCHDYNAMO_DISABLE=1 \
 	SGLANG_CPU_OMP_THREADS_BIND='0|0|0|0|0|0|0|0'
@@ -47,7 +48,7 @@ serve-sglang: .venv-sglang/installed | $(if $(filter $(DEMO_MODEL),$(MODEL)),$(D
 	$(SGLANG_ENV) SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file://$$(mktemp -u) \
 		.venv-sglang/bin/python -m sglang.launch_server --model-path "$(MODEL)" $(QUANTIZATION) \
 		--host 127.0.0.1 --port $(PORT) --device cpu --attention-backend torch_native --lora-backend torch_native \
-		--max-total-tokens 16384 $(ARGS)
+		--max-total-tokens 16384 --sleep-on-idle $(ARGS)
 
 # A Python script in an engine's environment: make run-vllm ARGS="script.py ..."
 run-vllm: .venv-vllm/installed

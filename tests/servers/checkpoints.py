@@ -24,10 +24,10 @@ def edited(source, folder, tensors=lambda found: found, **config):
 
 
 def plain_gguf(folder, name):
-    """A tiny GGUF model without what SGLang's own model code leaves out: Phi-3's window and Mixtral's tied head."""
+    """A tiny GGUF model without what SGLang's own model code leaves out: Phi-3's window and an MoE's tied head."""
     if name.startswith("phi3"):
         return files.edited(folder, name, {"phi3.attention.sliding_window": 64})
-    if name == "mixtral":
+    if name in ("mixtral", "qwen3moe"):
         return files.edited(folder, name, tensors={"output.weight": torch.randn(320, 64).numpy() / 8})
     return files.model_file(name)
 

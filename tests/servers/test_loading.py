@@ -37,7 +37,7 @@ def cases(engine, tmp_path_factory):
     bias = {f"{LAYER}.mlp.up_proj.bias": torch.ones(512, dtype=torch.float16)}
     models = {
         "partly dense with odd sizes": random_gptq(folder / "odd", "qwen3", dense=["k_proj"], **sizes, **heads),
-        "packed tied embedding": model_file("gemma2"),
+        "packed tied embedding": model_file("qwen3"),
         "fused on disk": plain_gguf(folder, "phi3"),
         "transposed": model_file("gpt2"),
         "Mixtral's names": plain_gguf(folder, "mixtral"),

@@ -18,6 +18,13 @@ ADAPTED = {
     "exl3": corpus_folder("exl3-qwen2-bias-3bpw-mul1"),
     "gguf": model_file("qwen3"),
 }
+# What the engine's own model code lacks, whatever the weights.
+ENGINE_LIMITS = {
+    ("sglang", "gemma2.gguf"): "torch_native attention has no soft cap",
+    ("sglang", "llama-dense.gguf"): "Llama has no MLP biases",
+    ("sglang", "llama-fused.gguf"): "Llama has no MLP biases",
+    ("sglang", "phi3-longrope.gguf"): "LongRoPE cannot be partial",
+}
 LENGTH_FLAG = {"vllm": "--max-model-len", "sglang": "--context-length"}
 EXPERT_PARALLEL = {"vllm": ["--enable-expert-parallel"], "sglang": ["--ep-size", 2]}
 
@@ -56,7 +63,9 @@ def test_corpus_matches_its_writers(name, results):
 
 
 @pytest.mark.parametrize("name", [*(f"{name}.gguf" for name in MODELS), *(f"adapted {name}" for name in ADAPTED)])
-def test_architectures_and_adapters_match_transformers(name, cases, results):
+def test_architectures_and_adapters_match_transformers(name, engine, cases, results, request):
+    if reason := ENGINE_LIMITS.get((engine, name)):
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     assert distance(results[name], logprobs(cases[name]["model"], adapter=cases[name].get("adapter"))) < TOLERANCE
 
 

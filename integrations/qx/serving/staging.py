@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -90,6 +91,11 @@ def _dense_config(checkpoint: Checkpoint) -> dict[str, Any]:
         config["tie_word_embeddings"] = False
     if "hidden_activation" in config:  # Gemma's original configs have both keys, and SGLang reads both
         config.setdefault("hidden_act", config["hidden_activation"])
+    rope = config.get("rope_parameters") or {}
+    if rope.get("rope_type") == "yarn" and rope.get("attention_factor") and "mscale" not in rope:
+        # SGLang ignores this key, and reads a multiple of YaRN's default under another.
+        default = 1 + 0.1 * math.log(max(rope["factor"], 1))
+        config["rope_parameters"] = {"attn_factor": rope["attention_factor"] / default, **rope}
     return config
 
 
