@@ -33,7 +33,7 @@ ROOT = Path(__file__).parents[1]
 FOLDER = llama_cpp.cache_root() / "quality"
 RESULTS, ROWS = FOLDER / "results.json", FOLDER / "rows"
 DEFAULT_ROWS = 48  # what `qx quantize` picks for this model
-AWQ_ROWS = 12  # for both tools: gptqmodel's AWQ runs every layer twenty times on each row
+COMPARED_ROWS = 12  # for GPTQ and AWQ, by both tools: gptqmodel runs each layer many times on each row
 TOKENS = 4096
 
 RECIPES = {
@@ -74,7 +74,7 @@ def make(name: str) -> None:
 
 
 def calibration(name: str) -> torch.Tensor | None:
-    return None if "RTN" in name else torch.load(ROWS)[: AWQ_ROWS if "AWQ" in name else None]
+    return None if "RTN" in name else torch.load(ROWS)[: None if "EXL3" in name else COMPARED_ROWS]
 
 
 def timed(name: str) -> dict[str, float]:
