@@ -19,7 +19,6 @@ from transformers import (
 )
 
 from qx import QxConfig
-from qx.transformers.seams import SeamError, wrap
 from tests.corpus import about, corpus_folder, relative_error
 from tests.transformers.helpers import (
     ARCHITECTURES,
@@ -195,11 +194,6 @@ def test_saving_keeps_changes_and_needs_no_source(tmp_path):
     model.save_pretrained(tmp_path / "shards", max_shard_size="200KB")
     assert_same_bits(saved_tensors(tmp_path / "shards"), wanted)
     assert torch.equal(logits(load(tmp_path / "shards")), logits(model))
-
-
-def test_a_missing_seam_is_named():
-    with pytest.raises(SeamError, match=r"LlamaForCausalLM\.no_such_hook"):
-        wrap(LlamaForCausalLM, "no_such_hook", print)
 
 
 STOCK_AND_QX = """

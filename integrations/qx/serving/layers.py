@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from quant_methods.errors import CheckpointError
 from quant_methods.kernels import ops
 from quant_methods.kernels.reference.experts import ACTIVATIONS
 from quant_methods.weights.packed import PackedWeight
+from qx.serving.support import FLAG_NEEDED, NAME
 from qx.serving.tracing import Piece, Target
 
 
@@ -20,6 +21,28 @@ def add_placeholder(layer: nn.Module, name: str, shape: Sequence[int], dtype: to
     parameter = nn.Parameter(torch.empty((), dtype=dtype).expand(*shape), requires_grad=False)
     vars(parameter).update(attributes)
     layer.register_parameter(name, parameter)
+
+
+class PackedConfig:
+    """Takes every layer, since the tensors that reach one decide whether it is packed."""
+
+    def get_name(self) -> str:
+        return NAME
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> NoReturn:
+        raise ValueError(FLAG_NEEDED)  # a staged model has no `quantization_config`, so it never comes this way
 
 
 class PackedLinearMethod:

@@ -5,26 +5,22 @@ from __future__ import annotations
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache, partial
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
-from quant_methods.checkpoint.contents import Checkpoint
+from quant_methods.checkpoint.tensors import StoredTensor
 from quant_methods.errors import CheckpointError
 from quant_methods.formats import find_weights
-from quant_methods.formats.stored import StoredWeight
 from quant_methods.kernels import ops
-from quant_methods.weights.packed import PackedWeight
+from qx.serving.dense_view import DenseView
 from qx.serving.layers import PackedExpertsMethod, PackedLinearMethod
-from qx.serving.shapes import DenseShapes
 from qx.serving.staging import read_source
-from qx.serving.tracing import Blank, Source, StandIn, Target
+from qx.serving.tracing import Blank, Target
 
 NAMES_SHOWN = 8
-MIXTRAL_NAMES = {".mlp.": ".block_sparse_moe.", ".gate_proj.": ".w1.", ".down_proj.": ".w2.", ".up_proj.": ".w3."}
 
 
 def load_model(
@@ -33,20 +29,15 @@ def load_model(
     """Load through the model's own `load_weights`. `is_whole`: this rank has some of every layer and expert."""
     checkpoint, shapes = read_source(folder)
     weights = find_weights(checkpoint)
-    # A weight that is fused on disk is asked for once for each of its parts, in a row.
-    load: Callable[[str], PackedWeight] = lru_cache(1)(lambda name: _load(weights[name], sources[name].size))
-    sources = {
-        name: Source(name, (*shapes["sizes"].get(name, stored.shape),), partial(load, name))
-        for name, stored in weights.items()
-    }
+    view = DenseView(checkpoint, weights, shapes)
+    sources = view.sources
     layers = [module for module in model.modules() if _method(module)]
     targets = _trace(model, layers)
     plain = {name: p for name, p in model.named_parameters() if not isinstance(p, Blank) and p.is_floating_point()}
     for parameter in plain.values():
         parameter.data.fill_(torch.nan)
 
-    tensors = _tensors(checkpoint, weights, sources, shapes, dtype)
-    model.load_weights(_under_engine_names(tensors, checkpoint.config.get("model_type")))
+    model.load_weights(view.stream(dtype))
 
     unfilled = [name for name, parameter in plain.items() if parameter.isnan().any()]
     unfilled += [f"{target.name} from row {row}" for target in targets if (row := _first_unfilled(target)) is not None]
@@ -57,7 +48,7 @@ def load_model(
         raise CheckpointError(f"the engine's model has no place for {_some(unused)}")
     built: dict[Target, Any] = {}
     for layer in layers:
-        _check_biases(layer, checkpoint)
+        _check_biases(layer, view.tensors)
     for layer in layers:
         _method(layer).build(layer, device, built)
     model.load_weights = _refuse_update
@@ -74,11 +65,6 @@ def _method(module: nn.Module) -> Any:
     return method if isinstance(method, PackedLinearMethod | PackedExpertsMethod) else None
 
 
-def _load(stored: StoredWeight, size: tuple[int, int]) -> PackedWeight:
-    weight = stored.load()
-    return weight if size == stored.shape else PackedWeight(weight.layout.cropped(*size), weight.data)
-
-
 def _trace(model: nn.Module, layers: list[nn.Module]) -> list[Target]:
     """Put blanks in the layers. Tied layers share one."""
     names = {parameter: name for name, parameter in model.named_parameters()}
@@ -92,43 +78,6 @@ def _trace(model: nn.Module, layers: list[nn.Module]) -> list[Target]:
     return [blank.owner for blank in blanks.values()]
 
 
-def _tensors(
-    checkpoint: Checkpoint,
-    weights: Mapping[str, StoredWeight],
-    sources: Mapping[str, Source],
-    shapes: DenseShapes,
-    dtype: torch.dtype,
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """The dense checkpoint that the engine expects, in order of name, as its loaders group by prefix."""
-    packed = {key for stored in weights.values() for key in stored.tensors}
-    stand_ins = {f"{name}.weight": source for name, source in sources.items()}
-    transposed = set(shapes["transposed"])
-    for name in sorted((checkpoint.tensors.keys() - packed) | stand_ins.keys()):
-        if source := stand_ins.get(name):
-            stand_in = StandIn.of(source, dtype)
-            yield name, stand_in.t() if source.name in transposed else stand_in
-        elif name.endswith(".bias") and (source := sources.get(name.removesuffix(".bias"))):
-            yield name, checkpoint.tensors[name].read()[: source.size[0]]  # padded along with its weight
-        else:
-            yield name, checkpoint.tensors[name].read()
-
-
-def _under_engine_names(
-    tensors: Iterator[tuple[str, torch.Tensor]], model_type: str | None
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """The engines know experts by the names in each architecture's original checkpoints, and GGUF has others."""
-    for name, tensor in tensors:
-        parts = {name: tensor}
-        if re.search(r"\.experts\.\d+\.gate_up_proj\.weight$", name):
-            parts = {
-                name.replace("gate_up", half): rows for half, rows in zip(("gate", "up"), tensor.chunk(2), strict=True)
-            }
-        for key, value in parts.items():
-            for ours, theirs in MIXTRAL_NAMES.items() if model_type == "mixtral" else ():
-                key = key.replace(ours, theirs)
-            yield key, value
-
-
 def _first_unfilled(target: Target) -> int | None:
     rows, columns = target.size
     filled = torch.zeros(rows, dtype=torch.int64, device="cpu")
@@ -138,13 +87,13 @@ def _first_unfilled(target: Target) -> int | None:
     return int(short[0]) if len(short) else None
 
 
-def _check_biases(layer: nn.Module, checkpoint: Checkpoint) -> None:
+def _check_biases(layer: nn.Module, tensors: Mapping[str, StoredTensor]) -> None:
     """The engines drop a bias that their layer lacks, since many writers add one of zeros."""
     if getattr(layer, "bias", None) is not None:
         return
     for attribute in _method(layer).traced_parameters:
         for piece in getattr(layer, attribute).owner.pieces.values():
-            if (bias := checkpoint.tensors.get(f"{piece.source}.bias")) and bias.read().any():
+            if (bias := tensors.get(f"{piece.source}.bias")) and bias.read().any():
                 raise CheckpointError(f"{bias.name} is not zero, but the engine's layer has no bias")
 
 

@@ -7,31 +7,36 @@ EXL3 pads its matrices, so that only the architecture knows their true size.
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, TypedDict
 
 import torch
 
+from quant_methods.checkpoint.tensors import StoredTensor
 from quant_methods.errors import CheckpointError
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.weights.matrices import round_up
+from qx.fusions import Piece, find_pieces
 
 EXPERT = re.compile(
-    r"(?P<experts>(?P<layer>.+)\.\w+\.experts)\.\d+\.(?P<projection>gate_proj|up_proj|down_proj|w[123])"
+    r"(?P<experts>(?P<layer>.+)\.\w+\.experts)\.\d+\.(?P<projection>(gate|up|gate_up|down)_proj|w[123])"
 )
 
 
 class DenseShapes(TypedDict):
     sizes: dict[str, tuple[int, int]]  # outputs and inputs, of the modules that their writer padded
     transposed: list[str]  # modules whose dense weight is stored as [inputs, outputs]
+    regrouped: dict[str, list[Piece[str]]]  # modules that the checkpoint fuses or splits differently
     absent: list[str]  # tensors of the architecture that the checkpoint does not have under that name
 
 
-def dense_shapes(config: dict[str, Any], weights: Mapping[str, StoredWeight], tensors: Collection[str]) -> DenseShapes:
+def dense_shapes(
+    config: dict[str, Any], weights: Mapping[str, StoredWeight], tensors: Mapping[str, StoredTensor]
+) -> DenseShapes:
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
     from transformers.pytorch_utils import Conv1D
 
-    shapes = DenseShapes(sizes={}, transposed=[], absent=[])
+    shapes = DenseShapes(sizes={}, transposed=[], regrouped={}, absent=[])
     model_type = config.get("model_type", "")
     if model_type not in CONFIG_MAPPING or CONFIG_MAPPING[model_type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return shapes  # an architecture that only the engine or remote code defines
@@ -40,6 +45,17 @@ def dense_shapes(config: dict[str, Any], weights: Mapping[str, StoredWeight], te
     modules = dict(model.named_modules())
     parameters = dict(model.named_parameters())
     expert_downs = {name.rsplit(".", 3)[0]: p for name, p in parameters.items() if name.endswith(".experts.down_proj")}
+
+    present = {*tensors, *(f"{name}.weight" for name in weights)}
+
+    linear = {name: (m.out_features, m.in_features) for name, m in modules.items() if isinstance(m, torch.nn.Linear)}
+    for name, (_, inputs) in linear.items():
+        runs = find_pieces(name, linear, lambda source: f"{source}.weight" in present)
+        if runs and runs[0].source != name:
+            shapes["regrouped"][name] = runs
+            for source, _, _, outputs in runs:
+                _check(source, weights.get(source) or tensors[f"{source}.weight"], (outputs, inputs), shapes)
+    present |= {f"{name}.weight" for name in shapes["regrouped"]}
 
     for name, stored in weights.items():
         module = modules.get(name, modules.get(f"{model.base_model_prefix}.{name}"))
@@ -51,20 +67,25 @@ def dense_shapes(config: dict[str, Any], weights: Mapping[str, StoredWeight], te
         elif (expert := EXPERT.fullmatch(name)) and expert["layer"] in expert_downs:
             _, hidden, width = expert_downs[expert["layer"]].shape
             outputs, inputs = (hidden, width) if expert["projection"] in ("down_proj", "w2") else (width, hidden)
+            outputs *= 2 if expert["projection"] == "gate_up_proj" else 1
         else:
             continue
-        if stored.shape == (outputs, inputs):
-            continue
-        if stored.shape != (round_up(outputs, stored.padding), round_up(inputs, stored.padding)):
-            raise CheckpointError(f"{name} is {list(stored.shape)}, but the config makes it {[outputs, inputs]}")
-        shapes["sizes"][name] = (outputs, inputs)
+        _check(name, stored, (outputs, inputs), shapes)
 
-    present = {*tensors, *(f"{name}.weight" for name in weights)}
     present |= {f"{model.base_model_prefix}.{name}" for name in present}
     shapes["absent"] = [name for name, p in parameters.items() if name not in present and p.ndim < 3]
     expert_counts = {layer: len(down) for layer, down in expert_downs.items()}
     shapes["absent"] += _absent_experts(present, expert_counts)
     return shapes
+
+
+def _check(name: str, stored: StoredWeight | StoredTensor, size: tuple[int, int], shapes: DenseShapes) -> None:
+    """Refuse a matrix of another size, or note the true size of a padded one."""
+    if stored.shape == size:
+        return
+    if stored.shape != tuple(round_up(length, getattr(stored, "padding", 1)) for length in size):
+        raise CheckpointError(f"{name} is {list(stored.shape)}, but the config makes it {list(size)}")
+    shapes["sizes"][name] = size
 
 
 def _absent_experts(present: set[str], counts: Mapping[str, int]) -> list[str]:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from qx.serving.support import NAME, engine_seams
+from qx.seams import engine_seams
+from qx.serving.support import NAME
 
 __all__ = ["register"]
 
@@ -29,5 +30,5 @@ def _attach_if_asked(resolve: Callable[[Any], None], arguments: Any) -> None:
             from qx.sglang.attach import attach, redirect
 
             attach()
-        redirect(arguments)
+            redirect(arguments)
     resolve(arguments)

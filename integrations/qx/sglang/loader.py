@@ -15,6 +15,7 @@ from sglang.srt.model_loader.loader import BaseModelLoader, DefaultModelLoader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_parallel
 
+from qx.seams import engine_seams
 from qx.serving.loading import load_model
 from qx.serving.support import NAME
 from qx.sglang.methods import QxLinearMethod
@@ -32,6 +33,7 @@ class QxModelLoader(BaseModelLoader):
     def download_model(self, model_config: ModelConfig) -> None:
         """Staging has done it."""
 
+    @engine_seams("sglang")
     def load_model(self, *, model_config: ModelConfig, device_config: DeviceConfig) -> torch.nn.Module:
         stock, device = DefaultModelLoader(self.load_config), torch.device(device_config.device)
         model = stock.construct_model(model_config=model_config, device_config=device_config)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
@@ -12,8 +10,7 @@ from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput, Standar
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, LinearMethodBase, QuantizationConfig
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from qx.serving.layers import PackedExpertsMethod, PackedLinearMethod
-from qx.serving.support import FLAG_NEEDED, NAME
+from qx.serving.layers import PackedConfig, PackedExpertsMethod, PackedLinearMethod
 
 
 class QxLinearMethod(PackedLinearMethod, LinearMethodBase):
@@ -43,29 +40,9 @@ class QxExpertsMethod(PackedExpertsMethod, FusedMoEMethodBase):
         )
 
 
-class QxQuantizationConfig(QuantizationConfig):
-    """Takes every layer, since the tensors that reach one decide whether it is packed."""
-
+class QxQuantizationConfig(PackedConfig, QuantizationConfig):
     # On a CPU, SGLang pads an MLP to a multiple of this on each rank. Adapters would not fit a padded one.
     group_size = 1
-
-    def get_name(self) -> str:
-        return NAME
-
-    def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return [torch.bfloat16, torch.float16, torch.float32]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 0
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> QxQuantizationConfig:
-        raise ValueError(FLAG_NEEDED)  # a staged model has no `quantization_config`, so it never comes this way
 
     def get_scaled_act_names(self) -> list[str]:
         return []

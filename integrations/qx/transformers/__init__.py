@@ -1,8 +1,11 @@
 """qx as a transformers quantizer. Importing this package registers it."""
 
-from qx.transformers import routing
-from qx.transformers.config import QxConfig
+from qx.seams import engine_seams
 
 __all__ = ["QxConfig"]
 
-routing.install()
+with engine_seams("transformers"):
+    from qx.transformers import routing
+    from qx.transformers.config import QxConfig
+
+    routing.install()

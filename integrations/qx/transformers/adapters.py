@@ -18,10 +18,10 @@ from transformers.integrations import peft as transformers_peft
 
 from quant_methods.checkpoint.gguf.adapter import read_gguf_adapter
 from quant_methods.checkpoint.location import HUB_OPTIONS
+from qx.seams import SeamError, after_import, engine_seams, wrap
 from qx.transformers import expert_adapters, parallel
 from qx.transformers.experts import SplitExperts
 from qx.transformers.modules import PackedModule, refuse_if_offloaded, uncounted_parameters
-from qx.transformers.seams import SeamError, after_import, wrap
 
 
 def install() -> None:
@@ -34,18 +34,19 @@ def install() -> None:
 def _wrap_peft(peft: ModuleType) -> None:
     tuner = peft.tuners.tuners_utils.BaseTuner
     try:
-        conversion = import_module("peft.utils.transformers_weight_conversion")
-        wrap(conversion, "get_model_conversion_mapping", _conversions)
-        wrap(conversion, "convert_peft_config_for_transformers", _convert_config)
-        wrap(conversion, "convert_peft_adapter_state_dict_for_transformers", _convert_tensors)
-        wrap(peft.utils.save_and_load, "get_embedding_layer_name", _embedding_to_save)
-        wrap(peft.utils.other.ModulesToSaveWrapper, "update", _unpack_trained_copy)
-        wrap(tuner, "_check_merge_allowed", _untie_before_merging)
-        wrap(peft.PeftModel, "get_nb_trainable_parameters", _count_parameters)
-        wrap(peft.PeftModel, "from_pretrained", partial(_accept_gguf, 1, "model_id"))
-        wrap(peft.PeftModel, "load_adapter", partial(_accept_gguf, 0, "model_id"))
-    except (ImportError, SeamError) as error:  # no reason to break PEFT for other models
-        wrap(tuner, "inject_adapter", partial(_refuse, f"qx does not support peft {peft.__version__}: {error}"))
+        with engine_seams("peft"):
+            conversion = import_module("peft.utils.transformers_weight_conversion")
+            wrap(conversion, "get_model_conversion_mapping", _conversions)
+            wrap(conversion, "convert_peft_config_for_transformers", _convert_config)
+            wrap(conversion, "convert_peft_adapter_state_dict_for_transformers", _convert_tensors)
+            wrap(peft.utils.save_and_load, "get_embedding_layer_name", _embedding_to_save)
+            wrap(peft.utils.other.ModulesToSaveWrapper, "update", _unpack_trained_copy)
+            wrap(tuner, "_check_merge_allowed", _untie_before_merging)
+            wrap(peft.PeftModel, "get_nb_trainable_parameters", _count_parameters)
+            wrap(peft.PeftModel, "from_pretrained", partial(_accept_gguf, 1, "model_id"))
+            wrap(peft.PeftModel, "load_adapter", partial(_accept_gguf, 0, "model_id"))
+    except SeamError as error:  # no reason to break PEFT for other models
+        wrap(tuner, "inject_adapter", partial(_refuse, str(error)))
 
 
 def _refuse(reason: str, original: Callable[..., Any], tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:

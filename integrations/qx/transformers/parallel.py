@@ -13,9 +13,9 @@ from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, Colwis
 from quant_methods.weights import cuts
 from quant_methods.weights.matrices import ceil_div
 from quant_methods.weights.packed import PackedWeight
+from qx.seams import engine_seams, wrap
 from qx.transformers.experts import SplitExperts
 from qx.transformers.modules import PackedModule, placeholder
-from qx.transformers.seams import wrap
 
 _OTHER_KINDS = {
     "fsdp_size": "FSDP",
@@ -47,11 +47,13 @@ class ExpertsParallel(tensor_parallel.TensorParallelLayer):
                 _shard(layer, mesh, of_outputs=layer is not down)
         return super().install_forward(module, mesh, **options)
 
+    @engine_seams("transformers")
     def transform_inputs_pre_forward(self, module: Any, args: Any, kwargs: Any, mesh: Any) -> tuple[Any, Any]:
         x, ids, shares = args
         x, shares = (tensor_parallel._AllReduceBackward.apply(tensor, mesh.get_group()) for tensor in (x, shares))
         return (x, ids, shares), kwargs
 
+    @engine_seams("transformers")
     def transform_output_post_forward(self, module: Any, output: Any, mesh: Any, config: Any = None) -> Any:
         return tensor_parallel._AllReduceForward.apply(output, mesh.get_group())
 

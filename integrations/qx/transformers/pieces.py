@@ -1,11 +1,10 @@
-"""A model's module as runs of rows of a checkpoint's, which may be fused or split differently."""
+"""Reading the runs of stored rows that make up a model's module."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,14 +15,8 @@ from quant_methods.weights.cuts import cut_rows
 from quant_methods.weights.layout import Layout
 from quant_methods.weights.matrices import Dense
 from quant_methods.weights.packed import PackedWeight
+from qx.fusions import Piece
 from qx.transformers.experts import stacked_names
-
-Source = TypeVar("Source")
-FUSIONS = (
-    ("qkv_proj", ("q_proj", "k_proj", "v_proj")),
-    ("gate_up_proj", ("gate_proj", "up_proj")),
-    ("gate_up_proj", ("w1", "w3")),
-)
 
 
 class Keyed(NamedTuple):
@@ -31,17 +24,6 @@ class Keyed(NamedTuple):
 
     key: str
     tensor: StoredTensor
-
-
-class Piece(NamedTuple, Generic[Source]):
-    source: Source
-    start: int
-    stop: int
-    total: int  # the rows that the source must have, padding aside
-
-    @property
-    def is_whole(self) -> bool:
-        return self.stop - self.start == self.total
 
 
 class DenseWeight(StoredWeight):
@@ -62,27 +44,6 @@ class DenseWeight(StoredWeight):
 
     def save(self, weight: PackedWeight) -> dict[str, torch.Tensor]:
         return {f"{self.name}.weight": weight.read()["values"].clone()}
-
-
-def find_pieces(
-    name: str, shapes: dict[str, tuple[int, int]], is_stored: Callable[[str], bool]
-) -> list[Piece[str]] | None:
-    """The stored modules that make up one of the model's. `shapes` has the outputs and inputs of all of those."""
-    rows = shapes[name][0]
-    if is_stored(name):
-        return [Piece(name, 0, rows, rows)]
-    parent, _, leaf = name.rpartition(".")
-    for fused, leaves in FUSIONS:
-        members = [f"{parent}.{member}" for member in leaves]
-        if leaf == fused and all(map(is_stored, members)):
-            # The output projection takes what the queries give, and the rest is shared evenly.
-            first = shapes.get(f"{parent}.o_proj", (0, rows // 3))[1] if len(leaves) == 3 else rows // 2
-            sizes = [first] + [(rows - first) // (len(leaves) - 1)] * (len(leaves) - 1)
-            return [Piece(member, 0, size, size) for member, size in zip(members, sizes, strict=True)]
-        if leaf in leaves and is_stored(f"{parent}.{fused}") and all(member in shapes for member in members):
-            bounds, index = [0, *accumulate(shapes[member][0] for member in members)], leaves.index(leaf)
-            return [Piece(f"{parent}.{fused}", bounds[index], bounds[index + 1], bounds[-1])]
-    return None
 
 
 def cropped_layout(piece: Piece[StoredWeight], columns: int) -> Layout:

@@ -16,20 +16,13 @@ from quant_methods.errors import CheckpointError
 from quant_methods.formats import find_weights
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.weights.matrices import round_up
+from qx.fusions import Piece, find_pieces
+from qx.seams import SeamError, engine_seams
 from qx.transformers import experts
 from qx.transformers.config import QxConfig
 from qx.transformers.modules import DtypeSource, matrix_shape, pack
 from qx.transformers.names import Names
-from qx.transformers.pieces import (
-    DenseWeight,
-    Keyed,
-    Piece,
-    find_pieces,
-    joined_layout,
-    read_dense,
-    read_packed,
-    unstack_experts,
-)
+from qx.transformers.pieces import DenseWeight, Keyed, joined_layout, read_dense, read_packed, unstack_experts
 from qx.transformers.rounding import round_matrices
 from qx.transformers.saving import Origins
 
@@ -52,6 +45,7 @@ class LazyTensor:
 class Placement:
     """Packs the modules of a model on the meta device, and builds the lazy `state_dict` that fills it."""
 
+    @engine_seams("transformers")
     def __init__(
         self, model: Any, checkpoint: Checkpoint, settings: QxConfig, key_mapping: dict[str, str] | None
     ) -> None:
@@ -87,7 +81,10 @@ class Placement:
     def finish(self) -> None:
         """Check what a converter made, whose shape was not known before. Older transformers do not."""
         self.dtype_source.follow(self.model)
-        for key, tensor in self.model.state_dict().items():
+        loaded = self.model.state_dict()
+        if name := next((name for name in self.origins.packed if f"{name}.packed" not in loaded), None):
+            raise SeamError(f"this release of transformers wrote over {name}, although _is_hf_initialized is set")
+        for key, tensor in loaded.items():
             if not key.endswith("packed") and tensor.shape != self.shapes.get(key, tensor.shape):
                 raise CheckpointError(f"{key} has the shape {list(tensor.shape)}, not {list(self.shapes[key])}")
 

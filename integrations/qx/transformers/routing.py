@@ -16,11 +16,11 @@ from transformers.models.auto import modeling_auto
 from quant_methods.checkpoint import Checkpoint, find_checkpoint, open_checkpoint
 from quant_methods.checkpoint.location import HUB_OPTIONS
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
+from qx.seams import wrap
 from qx.transformers import adapters, parallel
 from qx.transformers.config import QxConfig, as_qx_config
 from qx.transformers.modules import uncounted_parameters
 from qx.transformers.quantizer import Load, NotRoutedError, current_load
-from qx.transformers.seams import wrap
 
 _FILE_OPTIONS = (*HUB_OPTIONS, "subfolder")
 _CONFIG_OPTIONS = (*_FILE_OPTIONS, "proxies", "trust_remote_code", "_from_auto", "_from_pipeline", "_commit_hash")

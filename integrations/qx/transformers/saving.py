@@ -17,9 +17,10 @@ from quant_methods.errors import CheckpointError
 from quant_methods.formats import StoredWeight, save_weights
 from quant_methods.kernels import ops
 from quant_methods.weights.packed import PackedWeight
+from qx.fusions import Piece
 from qx.transformers import parallel
 from qx.transformers.modules import PackedModule
-from qx.transformers.pieces import Keyed, Piece, cropped_layout
+from qx.transformers.pieces import Keyed, cropped_layout
 
 
 @dataclass

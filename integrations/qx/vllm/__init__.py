@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from functools import cache, wraps
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
-from qx.serving.support import NAME, engine_seams
+from qx.seams import engine_seams, wrap
+from qx.serving.support import NAME
 
 __all__ = ["detect_platform", "register"]
 
@@ -13,23 +15,21 @@ __all__ = ["detect_platform", "register"]
 @cache
 def register() -> None:
     """vLLM runs this in every process, whether or not qx was asked for, and only logs what it raises."""
-    from vllm.engine.arg_utils import EngineArgs
-
-    def redirecting(method: Any) -> Any:
-        @wraps(method)
-        def redirected(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.quantization == NAME:
-                with engine_seams("vllm"):
-                    from qx.vllm.arguments import redirect
-                redirect(self)
-            return method(self, *args, **kwargs)
-
-        return redirected
-
-    EngineArgs.create_engine_config = redirecting(EngineArgs.create_engine_config)
-    EngineArgs.create_model_config = redirecting(EngineArgs.create_model_config)
     with engine_seams("vllm"):
+        from vllm.engine.arg_utils import EngineArgs
+
+        wrap(EngineArgs, "create_engine_config", _redirect_if_asked)
+        wrap(EngineArgs, "create_model_config", _redirect_if_asked)
         import qx.vllm.loader  # noqa: F401
+
+
+def _redirect_if_asked(create: Callable[..., Any], arguments: Any, *args: Any, **kwargs: Any) -> Any:
+    if arguments.quantization == NAME:
+        with engine_seams("vllm"):
+            from qx.vllm.arguments import redirect
+
+            redirect(arguments)
+    return create(arguments, *args, **kwargs)
 
 
 def detect_platform() -> str | None:

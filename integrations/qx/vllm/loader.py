@@ -11,6 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
+from qx.seams import engine_seams
 from qx.serving.loading import load_model
 from qx.serving.support import NAME
 from qx.vllm.lora import keep_adapters_off_experts, refuse_packed_embedding_adapters
@@ -24,6 +25,7 @@ class QxModelLoader(BaseModelLoader):
     def download_model(self, model_config: ModelConfig) -> None:
         """Staging has done it."""
 
+    @engine_seams("vllm")
     def create_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> Any:
         self.vllm_config = vllm_config
         model = super().create_model(vllm_config, model_config, prefix)
@@ -34,6 +36,7 @@ class QxModelLoader(BaseModelLoader):
                 vars(module).pop("process_weights_after_loading", None)
         return model
 
+    @engine_seams("vllm")
     def load_weights(self, model: Any, model_config: ModelConfig) -> None:
         parallel = self.vllm_config.parallel_config
         device = torch.device(self.load_config.device or self.vllm_config.device_config.device)

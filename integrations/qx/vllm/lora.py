@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import wraps
+from collections.abc import Callable
 from typing import Any
 
 from vllm.config.lora import LoRAConfig
@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from qx.seams import engine_seams, wrap
 from qx.serving.support import refuse_expert_adapters, refuse_features
 
 
@@ -37,15 +38,12 @@ def keep_adapters_off_experts(model: Any, config: LoRAConfig) -> None:
     model.has_qx_experts = True
 
 
-def _checking(load_adapter: Any) -> Any:
-    @wraps(load_adapter)
-    def checked(manager: WorkerLoRAManager, request: Any) -> Any:
-        adapter = load_adapter(manager, request)
+def _check_adapter(load: Callable[..., Any], manager: WorkerLoRAManager, request: Any) -> Any:
+    adapter = load(manager, request)
+    with engine_seams("vllm"):
         if getattr(manager._adapter_manager.model, "has_qx_experts", False):
             refuse_expert_adapters(f"the adapter {request.lora_path}", adapter.loras)
-        return adapter
-
-    return checked
+    return adapter
 
 
-WorkerLoRAManager._load_adapter = _checking(WorkerLoRAManager._load_adapter)
+wrap(WorkerLoRAManager, "_load_adapter", _check_adapter)

@@ -12,8 +12,8 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from qx.serving.layers import PackedExpertsMethod, PackedLinearMethod
-from qx.serving.support import FLAG_NEEDED, NAME
+from qx.serving.layers import PackedConfig, PackedExpertsMethod, PackedLinearMethod
+from qx.serving.support import NAME
 
 
 class QxLinearMethod(PackedLinearMethod, LinearMethodBase):
@@ -43,27 +43,7 @@ class QxExpertsMethod(PackedExpertsMethod, FusedMoEMethodBase):
 
 
 @register_quantization_config(NAME)
-class QxQuantizationConfig(QuantizationConfig):
-    """Takes every layer, since the tensors that reach one decide whether it is packed."""
-
-    def get_name(self) -> str:
-        return NAME
-
-    def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return [torch.bfloat16, torch.float16, torch.float32]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 0
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> QxQuantizationConfig:
-        raise ValueError(FLAG_NEEDED)  # a staged model has no `quantization_config`, so it never comes this way
-
+class QxQuantizationConfig(PackedConfig, QuantizationConfig):
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QxLinearMethod | QxExpertsMethod | None:
         if isinstance(layer, LinearBase | VocabParallelEmbedding):
             return QxLinearMethod()

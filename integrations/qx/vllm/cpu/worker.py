@@ -8,7 +8,7 @@ import torch
 from vllm import _cpu_ops
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from qx.serving.support import engine_seams
+from qx.seams import engine_seams
 from qx.vllm.cpu import attention, batches, sampling
 
 # Constructors look these up, but with `custom_ops` at "none" nothing calls them.

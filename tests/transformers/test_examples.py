@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, from the Hub."""
+"""The examples, on SmolLM2-135M-Instruct from the Hub. The one that needs a server runs in tests/servers."""
 
 import json
 import os
@@ -24,7 +24,15 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=3, do_sample=Fals
 """
 
 
-def test_the_example_lowers_held_out_loss_and_its_model_then_loads_offline(tmp_path):
+def test_the_demo_answers_in_less_memory(tmp_path):
+    options = ["--prompt", "What is the capital of France?", "--max-new-tokens", "12", "--out", tmp_path]
+    output = subprocess.check_output([sys.executable, ROOT / "examples" / "demo.py", *options], text=True)
+    assert "Paris" in output.partition("[qx, GPTQ 4-bit]")[2]
+    dense, packed = map(int, re.findall(r"(\d+) MB", output))
+    assert packed < dense / 2
+
+
+def test_fine_tuning_lowers_held_out_loss_and_its_model_then_loads_offline(tmp_path):
     command = [sys.executable, ROOT / "examples" / "fine_tune.py", "--steps", "12", "--out", tmp_path]
     output = subprocess.check_output(command, text=True)
     before, after = map(float, re.search(r"Held-out loss: (\S+) before, (\S+) after", output).groups())
