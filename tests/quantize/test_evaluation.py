@@ -56,7 +56,7 @@ def test_labels_stay_text_in_a_plot(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_encoding_line_ends_and_chunking_change_no_token(text, tokenizer, encoding, newline, monkeypatch):
     wanted = tokenizer(text.read_text(), add_special_tokens=False).input_ids
     text.write_text(text.read_text(), encoding=encoding, newline=newline)
@@ -65,7 +65,10 @@ def test_encoding_line_ends_and_chunking_change_no_token(text, tokenizer, encodi
     assert [token for token in row if token != tokenizer.bos_token_id] == wanted
 
 
-@pytest.mark.parametrize(("content", "message"), [(b"", "holds no text"), (b"caf\xe9 au lait", "is not UTF-8")])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"", "holds no text"), (b"caf\xe9 au lait", "is not UTF-8"), ("tea".encode("utf-16"), "is not UTF-8")],
+)
 def test_a_file_without_usable_text_is_named(text, tokenizer, content, message):
     text.write_bytes(content)
     with pytest.raises(ValueError, match=f"{text.name} {message}"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import random
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -40,11 +39,9 @@ def _prefix(tokenizer: Any) -> list[int]:
 
 def _chunks(path: Path) -> Iterator[str]:
     """Cut before a space, where tokenizers also cut."""
-    with path.open("rb") as raw:
-        encoding = "utf-16" if raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
     carried = ""
     try:
-        with path.open(encoding=encoding) as file:
+        with path.open(encoding="utf-8-sig") as file:
             while fresh := file.read(CHUNK):
                 cut = fresh.rfind(" ") if " " in fresh else len(fresh)
                 yield carried + fresh[:cut]
@@ -55,7 +52,7 @@ def _chunks(path: Path) -> Iterator[str]:
 
 
 def rows_from_file(path: Path, tokenizer: Any, count: int, length: int, seed: int) -> Tensor:
-    """At most `count` rows, drawn from across the file."""
+    """At most `count` rows, drawn from the first `count * CANDIDATES` of the file."""
     rows = [torch.tensor(row) for row in islice(token_rows(path, tokenizer, length), count * CANDIDATES)]
     if not rows:
         raise ValueError(f"{path} holds no text to calibrate on")
