@@ -9,6 +9,9 @@ from quant_methods.checkpoint.tensors import StoredTensor
 
 # The `quantization_config` of a model that came from GGUF; see docs/formats.md.
 QX_FORMAT = {"quant_method": "qx", "format_version": 1}
+# An engine builds every module that a config asks for before it looks at a tensor.
+MAX_LAYERS = 2**10
+MAX_EXPERTS = 2**17  # in all layers together
 
 
 @dataclass(frozen=True)

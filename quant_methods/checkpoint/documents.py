@@ -9,6 +9,7 @@ from typing import Any
 from quant_methods.errors import CheckpointError
 
 MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit on a header
+MAX_JSON_VALUES = 2**22  # an empty list takes three bytes in the file, and over twenty times that in memory
 MAX_JSON_DEPTH = 64
 
 
@@ -26,13 +27,15 @@ def read_json(path: Path) -> dict[str, Any]:
     level: list[Any] = [document]
     for _ in range(MAX_JSON_DEPTH):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        level = [child for child in children if isinstance(child, dict | list)]
+        level = [child for child in children if type(child) in (dict, list)]
     if level:
         raise CheckpointError(f"{path} is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
     return document
 
 
 def parse_json(text: bytes, source: str) -> dict[str, Any]:
+    if sum(map(text.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
+        raise CheckpointError(f"{source} holds more than the limit of {MAX_JSON_VALUES:,} values")
     try:
         document = json.loads(text, object_pairs_hook=_unambiguous)
     except (ValueError, RecursionError) as error:

@@ -28,6 +28,8 @@ class Location:
             raise CheckpointError(f"{self}: the file name {name!r} points outside the checkpoint")
         if self.is_local:
             path = Path(self.root, self.subfolder, name).absolute()
+            if path.is_symlink() and not path.exists():  # as after copying a snapshot out of the Hub cache
+                raise CheckpointError(f"{path} is a link to {path.readlink()}, which does not exist")
             return path if path.is_file() else None
         return self._download(name)
 
@@ -39,10 +41,9 @@ class Location:
 
     def list_files(self) -> list[str]:
         """Names of the checkpoint's files. A Hub repository that cannot be listed gives those in the cache."""
-        folder = Path(self.root, self.subfolder)
         if not self.is_local:
             return self._list_hub_files()
-        return sorted(path.name for path in folder.glob("*") if path.is_file())
+        return sorted(path.name for path in Path(self.root, self.subfolder).glob("*") if not path.is_dir())
 
     def _download(self, name: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download

@@ -25,13 +25,13 @@ _ODD_DEFAULTS = {
 
 
 def is_known(config: dict[str, Any]) -> bool:
-    return _wanted(config, None) is not None
+    return _wanted(config) is not None
 
 
 def faults(checkpoint: Checkpoint, weights: Mapping[str, StoredWeight]) -> Iterator[str]:
     """Modules that are missing, misshapen or left over."""
     config = checkpoint.config
-    if (wanted := _wanted(config, len(checkpoint.tensors))) is None:
+    if (wanted := _wanted(config)) is None:
         return
     stored: Shapes = {}
     for key, tensor in checkpoint.tensors.items():
@@ -49,7 +49,7 @@ def faults(checkpoint: Checkpoint, weights: Mapping[str, StoredWeight]) -> Itera
 
 def spare_biases(checkpoint: Checkpoint, weights: Mapping[str, StoredWeight]) -> list[str]:
     """Biases of quantized modules that the architecture has no place for. Older writers store zeros for them."""
-    if (wanted := _wanted(checkpoint.config, len(checkpoint.tensors))) is None:
+    if (wanted := _wanted(checkpoint.config)) is None:
         return []
     modules = {common_name(name) for name in wanted}
     for fused, parts in FUSED.items():
@@ -59,22 +59,19 @@ def spare_biases(checkpoint: Checkpoint, weights: Mapping[str, StoredWeight]) ->
     return [f"{name}.bias" for name in unbiased if f"{name}.bias" in checkpoint.tensors]
 
 
-def _wanted(config: dict[str, Any], tensor_count: int | None) -> Shapes | None:
-    """Each module's shape as [out, in]. An absurd count in the config is followed only until something is missing."""
+def _wanted(config: dict[str, Any]) -> Shapes | None:
+    """Each module's shape as [out, in]."""
     model_type = str(config.get("model_type"))
     if model_type not in ARCHITECTURES or not all(map(config.get, _ODD_DEFAULTS.get(model_type, ()))):
         return None
-    limit = (tensor_count or 0) + 1
     try:
-        capped = {key: min(config[key], limit) for key in ("num_hidden_layers", "n_layer") if key in config}
-        slots = model_slots(config | capped)
-        experts = min(operator.index(expert_count(config)), limit)
+        slots, experts = model_slots(config), operator.index(expert_count(config))
     except (KeyError, TypeError, ZeroDivisionError):  # the config leans on defaults that only its class knows
         return None
     has_head = config.get("tie_word_embeddings") is False and "ForCausalLM" in str(config.get("architectures"))
     wanted: Shapes = {}
     for stem, slot in slots.items():
-        if not slot.replaces and (stem != "output" or has_head) and len(wanted) < 4 * limit + 64:
+        if not slot.replaces and (stem != "output" or has_head):
             wanted |= _modules_of(slot, experts)
     return wanted
 

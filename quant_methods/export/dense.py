@@ -21,7 +21,7 @@ from quant_methods.export.writer import Blocks, CheckpointWriter
 from quant_methods.formats import StoredWeight, find_weights
 from quant_methods.formats.reader import ACTIVATION_SCALES
 
-__all__ = ["dense_checkpoint", "read_adapter", "write_tensors"]
+__all__ = ["check_device", "dense_checkpoint", "read_adapter", "unquantized_tensors", "write_tensors"]
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 
@@ -34,13 +34,14 @@ def dense_checkpoint(
     With a `dtype`, floats are converted to it. Without, quantized and merged tensors take the config's, and the others
     stay as they are. `device` dequantizes; the results are on the CPU.
     """
+    check_device(device)
     target = dtype or model_dtype(checkpoint.config)
     weights = find_weights(checkpoint)
     if fault := next(faults(checkpoint, weights), None):  # transformers would fill a gap with random values
         raise CheckpointError(fault)
     # A merge starts from exact values, so that the sum is rounded only once.
     dequantized = views.Dequantizer("float32" if adapter else target, torch.device(device))
-    tensors = _unquantized(checkpoint, weights)
+    tensors = unquantized_tensors(checkpoint, weights)
     for name, weight in weights.items():
         shape = true_shape(weight, checkpoint.config)
         tensor = dequantized(weight, shape)
@@ -64,7 +65,14 @@ def dense_checkpoint(
     return Checkpoint(config, {}, dict(sorted(tensors.items())), checkpoint.generation_config)
 
 
-def _unquantized(checkpoint: Checkpoint, weights: dict[str, StoredWeight]) -> dict[str, StoredTensor]:
+def check_device(device: str) -> None:
+    try:
+        torch.ones(1, device=device).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each for some absent device
+        raise ValueError(f"the device {device} cannot be used: {str(error).splitlines()[0]}") from error
+
+
+def unquantized_tensors(checkpoint: Checkpoint, weights: dict[str, StoredWeight]) -> dict[str, StoredTensor]:
     """The tensors that are neither packed nor a quantizer's leavings."""
     dropped = {key for weight in weights.values() for key in weight.tensors}
     for key in spare_biases(checkpoint, weights):

@@ -56,6 +56,8 @@ def find_weights(checkpoint: Checkpoint) -> dict[str, StoredWeight]:
                     f"{tensor} is quantized, but neither config.json nor a side file has a quantization config"
                 )
             raise CheckpointError(f"{tensor} is unused: it belongs to no complete {settings.method} module")
+        if suffix in ("weight", "bias") and len(tensor.shape) == 1 and "float" not in tensor.dtype:
+            raise CheckpointError(f"{tensor} has the wrong dtype: expected floats")
     return weights
 
 

@@ -15,11 +15,10 @@ from quant_methods.checkpoint.gguf.writing import write_gguf
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.errors import CheckpointError
 from quant_methods.export.architecture import EMBEDDINGS, HEADS, leaf
-from quant_methods.export.dense import dense_checkpoint, write_tensors
+from quant_methods.export.dense import dense_checkpoint, unquantized_tensors, write_tensors
 from quant_methods.export.side_files import copy_side_files
 from quant_methods.export.writer import MAX_SHARD_SIZE, CheckpointWriter
 from quant_methods.formats import find_weights
-from quant_methods.formats.reader import ACTIVATION_SCALES
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.quantize import layouts
 from quant_methods.quantize.layouts import AWQ_VERSIONS, COMPRESSED_TENSORS, GPTQ_FORMATS, Scheme
@@ -64,9 +63,8 @@ def convert(
             raise FileExistsError(f"{out} exists: name another file, or pass --force to replace a .gguf file")
         return write_gguf(source, out, location)
 
+    config, kept = dense_checkpoint(source).config, unquantized_tensors(source, weights)
     schemes = _schemes(weights, format)
-    packed = {key for weight in weights.values() for key in weight.tensors}
-    kept = {k: t for k, t in source.tensors.items() if k not in packed and leaf(k) not in ACTIVATION_SCALES}
     with CheckpointWriter(
         out,
         sources=[location.require("config.json").parent],
@@ -83,7 +81,7 @@ def convert(
                 writer.add({f"{name}.{suffix}": tensor for suffix, tensor in tensors.items()})
         write_tensors(kept, writer, lambda done, total: None)
         settings = layouts.quantization_config(format, schemes, layouts.dense_layers(kept))
-        layouts.publish(writer, dense_checkpoint(source).config, settings)
+        layouts.publish(writer, config, settings)
         progress(len(weights), len(weights))
 
 

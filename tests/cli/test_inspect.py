@@ -57,7 +57,7 @@ def _drop(prefix):
         (_drop("lm_head"), {}, "lm_head is missing"),
         (None, {"intermediate_size": 384}, "has the shape [512, 256], but the config implies [384, 256]"),
         (None, {"num_hidden_layers": 1}, "is unused: the config has 1 layers"),
-        (None, {"num_hidden_layers": 10**12}, "model.layers.2.input_layernorm is missing"),
+        (None, {"num_hidden_layers": 1000}, "model.layers.2.input_layernorm is missing"),
         (None, {"quantization_config": {"quant_method": "gptq", "bits": 8}}, "disagree"),
     ],
 )

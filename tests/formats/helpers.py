@@ -13,6 +13,8 @@ from quant_methods.kernels import ops
 from tests.corpus import SMALL_CORPUS, corpus_folder, relative_error
 
 LAYERS = SMALL_CORPUS.parent / "layers"
+INDEX = "model.safetensors.index.json"
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 def dense(weight):
@@ -34,6 +36,16 @@ def assert_round_trip(stored, weight):
 
 def in_memory(tensors, quantization, config=None):
     return Checkpoint(config or {}, quantization, {key: MemoryTensor.of(key, value) for key, value in tensors.items()})
+
+
+def random_layer(bits, rows=32, columns=128, group_size=32, g_idx=None):
+    torch.manual_seed(bits)
+    g_idx = torch.arange(columns) // group_size if g_idx is None else g_idx
+    shape = (rows, int(g_idx.max()) + 1)
+    codes, zeros = torch.randint(0, 2**bits, (rows, columns)), torch.randint(0, 2**bits, shape)
+    zeros[:3, 0], zeros[3, 0] = 0, 2**bits - 1
+    scales = torch.randn(shape).half()
+    return (codes, scales, zeros, g_idx.int()), (codes - zeros[:, g_idx]) * scales[:, g_idx].float()
 
 
 def read_layer(tensors, quantization, name="layer", config=None):
@@ -87,3 +99,22 @@ def edit_tensors(folder, change):
     tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
     change(tensors)
     save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, folder / "model.safetensors")
+
+
+def shard(folder):
+    """Two shards, with each module's tensors spread over both."""
+    tensors = load_file(folder / "model.safetensors")
+    homes = {key: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, key in enumerate(sorted(tensors))}
+    for file in set(homes.values()):
+        save_file({key: tensors[key] for key in tensors if homes[key] == file}, folder / file)
+    (folder / "model.safetensors").unlink()
+    (folder / INDEX).write_text(json.dumps({"weight_map": homes}))
+
+
+def edit_header(path, change):
+    data = path.read_bytes()
+    length = int.from_bytes(data[:8], "little")
+    header = json.loads(data[8 : 8 + length])
+    change(header)
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data[8 + length :])

@@ -9,19 +9,9 @@ from quant_methods.formats import find_weights
 from quant_methods.formats.awq import awq_tensors
 from quant_methods.formats.bits import pack_stream, unpack_stream
 from quant_methods.formats.gptq import gptq_tensors
-from tests.formats.helpers import in_memory, read_layer
+from tests.formats.helpers import in_memory, random_layer, read_layer
 
 GPTQ = {"quant_method": "gptq", "sym": False}
-
-
-def random_layer(bits, rows=32, columns=128, group_size=32, g_idx=None):
-    torch.manual_seed(bits)
-    g_idx = torch.arange(columns) // group_size if g_idx is None else g_idx
-    shape = (rows, int(g_idx.max()) + 1)
-    codes, zeros = torch.randint(0, 2**bits, (rows, columns)), torch.randint(0, 2**bits, shape)
-    zeros[:3, 0], zeros[3, 0] = 0, 2**bits - 1
-    scales = torch.randn(shape).half()
-    return (codes, scales, zeros, g_idx.int()), (codes - zeros[:, g_idx]) * scales[:, g_idx].float()
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
@@ -129,3 +119,10 @@ def test_a_hostile_dynamic_pattern_is_refused(pattern, cause, monkeypatch):
     monkeypatch.setattr("quant_methods.formats.overrides.MAX_SECONDS_A_MATCH", 0.05)
     with pytest.raises(CheckpointError, match=f"in dynamic .*{cause}"):
         read_layer(gptq_tensors(*random_layer(4)[0], 4), GPTQ | {"dynamic": {pattern: {}}}, "layer" * 20)
+
+
+def test_many_slow_patterns_are_refused_even_if_the_last_one_matches(monkeypatch):
+    monkeypatch.setattr("quant_methods.formats.overrides.MAX_SECONDS_IN_ALL", 0.1)
+    slow = {rf"(.*)(.*)(.*)\1\2\3[^\w]|x{number}": {} for number in range(30)}
+    with pytest.raises(CheckpointError, match="the patterns in dynamic take too long"):
+        read_layer(gptq_tensors(*random_layer(4)[0], 4), GPTQ | {"dynamic": slow | {".*": {}}}, "layer" * 20)

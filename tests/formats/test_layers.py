@@ -15,12 +15,11 @@ from quant_methods.errors import CheckpointError
 from quant_methods.formats import find_weights, reader, save_weights
 from quant_methods.formats.gptq import gptq_tensors
 from tests.corpus import relative_error
-from tests.formats.helpers import LAYERS, dense, raw, read_layer, sample
+from tests.formats.helpers import E2M1, LAYERS, dense, raw, read_layer, sample
 
 NAMES = sorted(path.stem for path in LAYERS.iterdir())
 OPTIONAL = ("g_idx", "input_scale", "input_global_scale", "weight_format", "mul1")
 CODES = ("weight", "qweight", "weight_packed")  # these can make a narrower layer, which the model's config exposes
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -64,6 +63,18 @@ def test_a_scale_that_is_not_finite_is_refused_by_name(name):
             spoiled.view(-1)[0] = torch.nan
             with pytest.raises(CheckpointError, match=rf"{suffix}.* not finite"):
                 whole._replace(tensors=whole.tensors | {suffix: spoiled.to(tensor.dtype)}).read()
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_each_fp8_code_is_read_as_torch_reads_it_or_refused_if_it_is_not_finite(dtype):
+    codes, config = torch.arange(256).byte(), {"quant_method": "fp8"}
+    finite = codes.view(dtype).float().isfinite()
+    weight = codes[finite][None].view(dtype)
+    assert torch.equal(read_layer({"weight": weight, "weight_scale": torch.ones(1)}, config), weight.float())
+    for code in codes[~finite]:
+        weight.view(torch.uint8)[0, -1] = code
+        with pytest.raises(CheckpointError, match=r"layer\.weight holds values that are not finite"):
+            read_layer({"weight": weight, "weight_scale": torch.ones(1)}, config)
 
 
 def test_a_tensor_that_the_format_does_not_know_is_refused():

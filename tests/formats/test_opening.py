@@ -5,17 +5,15 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from quant_methods.checkpoint import find_checkpoint, open_checkpoint
 from quant_methods.errors import CheckpointError
 from quant_methods.formats import find_weights
 from tests.corpus import corpus_folder
-from tests.formats.helpers import copy_of, edit_json, edit_tensors, load_all
+from tests.formats.helpers import INDEX, copy_of, edit_header, edit_json, edit_tensors, load_all, shard
 
 GPTQ, AWQ, EXL3 = "gptq-4bit-g32-asym-descact", "awq-gemm-g32-qwen2-bias", "exl3-qwen2-bias-3bpw-mul1"
 MODULE = "model.layers.0.self_attn.k_proj"
-INDEX = "model.safetensors.index.json"
 
 
 @pytest.fixture
@@ -39,25 +37,6 @@ def configure(folder, written, file="config.json"):
         edit_json(folder / file, lambda config: config.update(quantization_config=written))
     else:
         (folder / file).write_text(json.dumps(written))
-
-
-def shard(folder):
-    """Two shards, with each module's tensors spread over both."""
-    tensors = load_file(folder / "model.safetensors")
-    homes = {key: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, key in enumerate(sorted(tensors))}
-    for file in set(homes.values()):
-        save_file({key: tensors[key] for key in tensors if homes[key] == file}, folder / file)
-    (folder / "model.safetensors").unlink()
-    (folder / INDEX).write_text(json.dumps({"weight_map": homes}))
-
-
-def edit_header(path, change):
-    data = path.read_bytes()
-    length = int.from_bytes(data[:8], "little")
-    header = json.loads(data[8 : 8 + length])
-    change(header)
-    text = json.dumps(header).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data[8 + length :])
 
 
 @pytest.mark.parametrize(

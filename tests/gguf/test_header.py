@@ -14,27 +14,7 @@ from quant_methods.checkpoint.gguf import read_header
 from quant_methods.checkpoint.gguf.types import BLOCK_TYPES
 from quant_methods.errors import CheckpointError
 from tests.gguf.files import edited, model_file
-
-
-def string(text):
-    return struct.pack("<Q", len(text)) + text
-
-
-def key(name, kind, value):
-    return string(name) + struct.pack("<I", kind) + value
-
-
-def array_key(kind, count, items=b""):
-    return key(b"list", 9, struct.pack("<IQ", kind, count) + items)
-
-
-def tensor(name=b"a", sizes=(32,), kind=0, offset=0):
-    return string(name) + struct.pack(f"<I{len(sizes)}QIQ", len(sizes), *sizes, kind, offset)
-
-
-def container(keys=(), tensors=(), version=3, counts=None):
-    start = b"GGUF" + struct.pack("<IQQ", version, *(counts or (len(tensors), len(keys))))
-    return b"".join([start, *keys, *tensors, bytes(1024)])
+from tests.gguf.raw import array_key, container, key, tensor
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-dense", "mixtral", "gpt2-dense", "adapter"])
@@ -42,8 +22,8 @@ def test_header_agrees_with_the_gguf_library(name):
     header, peer = read_header(model_file(name)), gguf.GGUFReader(model_file(name))
     fields = {key: field.contents() for key, field in peer.fields.items() if not key.startswith("GGUF.")}
     assert list(header.metadata) == list(fields)
-    for key, wanted in fields.items():
-        value = header.metadata[key]
+    for name, wanted in fields.items():
+        value = header.metadata[name]
         if isinstance(wanted, float):
             assert numpy.float32(value) == wanted
         else:

@@ -15,6 +15,7 @@ from qx import load_tokenizer
 from qx.cli import main
 from qx.quantizing.evaluation import load_model
 from tests.corpus import corpus_folder, corpus_folders, relative_error
+from tests.formats.helpers import copy_of, edit_tensors
 
 AWQ, ACT_ORDER = corpus_folder("awq-gemm-g32-qwen2-bias"), corpus_folder("gptq-4bit-g32-asym-descact")
 
@@ -63,6 +64,13 @@ def test_awq_layouts_are_written_as_autoawq_writes_them(folder, tmp_path):
     format = {"gemm": "awq", "gemv": "awq-gemv", "gemv_fast": "awq-gemv-fast"}[version]
     convert(tmp_path / "between", tmp_path / "out", format, round_offsets=True)
     assert_equal(load_file(tmp_path / "out/model.safetensors"), load_file(folder / "model.safetensors"))
+
+
+def test_activation_scales_are_dropped_and_a_vision_towers_biases_kept(tmp_path):
+    extras = {"vision_tower.attn.v_bias": torch.ones(4), "model.layers.0.self_attn.k_scale": torch.ones(1)}
+    edit_tensors(copy_of(AWQ.name, tmp_path / "source"), lambda tensors: tensors.update(extras))
+    convert(tmp_path / "source", tmp_path / "out", "gptq")
+    assert extras.keys() & load_file(tmp_path / "out/model.safetensors").keys() == {"vision_tower.attn.v_bias"}
 
 
 def test_gptq_v1_needs_no_zero_point_of_0():

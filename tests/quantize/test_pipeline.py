@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from qx.cli import main
 from qx.quantizing import Recipe, folding, pipeline, quantize
 from qx.quantizing.evaluation import load_model
 from tests.corpus import corpus_folder, expected, relative_error
+from tests.transformers.helpers import tiny_dense
 
 IDS = torch.randperm(512, generator=torch.Generator().manual_seed(1)).view(8, 64)
 
@@ -188,6 +190,20 @@ def test_the_command_resumes_after_a_kill(tmp_path):
     assert "resuming at" in log and "layers.0." not in log and "writing calibration" not in log
     subprocess.run(command("whole"), capture_output=True, check=True)
     assert weights(tmp_path / "out") == weights(tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_ctrl_c_stops_the_search_of_a_large_layer_promptly(tmp_path):
+    model = tmp_path / "model"
+    tiny_dense(model, "llama", hidden_size=128, intermediate_size=2**16, num_hidden_layers=1)
+    command = [sys.executable, "-m", "qx.cli", "quantize", model, tmp_path / "out", "--format", "exl3"]
+    with subprocess.Popen([*command, "--method", "rtn"], stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "o_proj" in line)
+        time.sleep(2)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(3) == 130
+        assert process.stderr.read().strip() == "qx: interrupted"
+    assert not (tmp_path / "out").exists()
 
 
 def test_only_one_block_is_held_at_a_time(tiny, rows, tmp_path, monkeypatch):

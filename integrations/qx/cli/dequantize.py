@@ -5,13 +5,9 @@ from __future__ import annotations
 import argparse
 import sys
 from importlib.metadata import version
-from pathlib import Path
 
 from quant_methods.checkpoint import find_checkpoint, open_checkpoint
-from quant_methods.checkpoint.location import Location
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
-from quant_methods.errors import CheckpointError
-from quant_methods.export.side_files import TOKENIZER_FILES, copy_side_files
 from qx.cli.arguments import add_model_arguments, add_output_arguments
 from qx.cli.terminal import one_line, progress_bar, size
 
@@ -30,8 +26,8 @@ def run(args: argparse.Namespace) -> None:
 
     from quant_methods.export.dense import dense_checkpoint, read_adapter, write_tensors
     from quant_methods.export.writer import CheckpointWriter
+    from qx.side_files import save_side_files
 
-    check_device(args.device)
     adapter = read_adapter(args.adapter, source.config) if args.adapter else None
     dense = dense_checkpoint(source, args.dtype, adapter, args.device)
     nbytes = sum(tensor.nbytes for tensor in dense.tensors.values())
@@ -43,36 +39,10 @@ def run(args: argparse.Namespace) -> None:
         force=args.force,
         max_shard_size=args.max_shard_size,
     ) as writer:
-        save_side_files(location, gguf_file, writer.side_folder, adapter.source if adapter else None)
-        if gguf_file and dense.generation_config:
-            writer.write_json("generation_config.json", dense.generation_config)
+        save_side_files(writer, source, location, gguf_file, adapter)
         if done := sum(name in writer for name in dense.tensors):
             print(f"qx: resuming after {done} of {len(dense.tensors)} tensors", file=sys.stderr)
         with progress_bar("dequantizing") as report:
             write_tensors(dense.tensors, writer, report)
         writer.commit(dense.config)
     print(f"wrote {one_line(args.out)}: {len(dense.tensors)} tensors, {size(nbytes)}, {dense.config['dtype']}")
-
-
-def save_side_files(location: Location, gguf_file: str | None, folder: Path, adapter: Path | None = None) -> None:
-    """The tokenizer, chat template and the like. Those saved with an adapter win, as it was trained with them."""
-    if gguf_file is None:
-        copy_side_files(location, folder)
-    else:
-        from qx import load_tokenizer
-
-        try:
-            load_tokenizer(location.root, gguf_file=gguf_file, **location.hub_options).save_pretrained(folder)
-        except CheckpointError as error:  # the weights are still of use, with the original model's tokenizer
-            print(f"qx: warning: no tokenizer is written: {one_line(error)}", file=sys.stderr)
-    if adapter is not None and adapter.is_dir():
-        copy_side_files(Location(str(adapter)), folder, TOKENIZER_FILES)
-
-
-def check_device(device: str) -> None:
-    import torch
-
-    try:
-        torch.ones(1, device=device).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each for some absent device
-        raise ValueError(f"the device {device} cannot be used: {str(error).splitlines()[0]}") from error

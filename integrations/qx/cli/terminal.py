@@ -11,8 +11,8 @@ from contextlib import contextmanager
 
 from rich.console import Console
 
-# C0 and C1 controls but tab and newline, the overrides that reorder text, and surrogates, which cannot be encoded.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from quant_methods.errors import plain
+
 _LONGEST_ERROR = 2000
 _EXTRAS = {
     "transformers": "transformers",
@@ -21,11 +21,6 @@ _EXTRAS = {
     "peft": "peft",
     "matplotlib": "plot",
 }
-
-
-def plain(text: object) -> str:
-    """Text with the characters that would steer a terminal spelled out."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def one_line(text: object) -> str:

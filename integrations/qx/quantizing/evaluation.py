@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from quant_methods.checkpoint import open_checkpoint
 from quant_methods.checkpoint.contents import Checkpoint
-from qx.cli.dequantize import check_device
+from quant_methods.export.dense import check_device
 from qx.quantizing.text import token_rows
 from qx.transformers import QxConfig
 from qx.transformers.tokenizer import load_tokenizer

@@ -26,12 +26,12 @@ from quant_methods.quantize.layouts import HEAD, dense_layers, publish, quantiza
 from quant_methods.quantize.recipe import Recipe
 from quant_methods.quantize.rtn import require_finite
 from quant_methods.quantize.trellis import load_kernel
-from qx.cli.dequantize import check_device, save_side_files
 from qx.quantizing.calibration import Call, gather_hessians, walk
 from qx.quantizing.evaluation import load_model
 from qx.quantizing.folding import fold_scales
 from qx.quantizing.skeleton import Layers, Skeleton, matrix
 from qx.quantizing.text import rows_from_file, sample_rows
+from qx.side_files import save_side_files
 from qx.transformers.tokenizer import load_tokenizer
 
 LARGEST_IN_FLOAT32 = 2**30  # parameters of a model that writes its text so, as many CPUs are slow at 16 bits
@@ -59,7 +59,6 @@ def quantize(
     `calibration` is a text file or token ids [rows, length]; by default the model writes its own text. `adapter` is
     merged first. `progress` is told the stage, its work done and in all, and each layer as it is finished.
     """
-    check_device(device)
     if recipe.algorithm == "rtn" and calibration is not None:
         raise ValueError("the method rtn takes no calibration text")
     if recipe.format == "exl3":
@@ -89,9 +88,7 @@ def quantize(
         force=force,
         max_shard_size=max_shard_size,
     ) as writer:
-        save_side_files(location, gguf_file, writer.side_folder, lora.source if lora else None)
-        if gguf_file and dense.generation_config:
-            writer.write_json("generation_config.json", dense.generation_config)
+        save_side_files(writer, source, location, gguf_file, lora)
         job.check_weights()
         if calibration is None and recipe.algorithm != "rtn":
             if not (saved := writer.work_folder / "rows.pt").exists():

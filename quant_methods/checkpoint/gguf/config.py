@@ -6,14 +6,13 @@ from array import array
 from collections.abc import Callable
 from typing import Any
 
+from quant_methods.checkpoint.contents import MAX_EXPERTS, MAX_LAYERS
 from quant_methods.checkpoint.gguf.header import Header
 from quant_methods.checkpoint.gguf.rope import rope_base, rope_parameters
 from quant_methods.errors import CheckpointError
 
 Config = dict[str, Any]
 
-MAX_LAYERS = 2**10
-MAX_EXPERTS = 2**17  # in all layers together
 MODEL_CLASSES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
