@@ -1,26 +1,19 @@
-"""Checkpoints that the corpus lacks: odd shapes, realistic widths, and damaged copies."""
+"""Checkpoints that the corpus lacks: odd shapes, realistic widths, and whole models of the rarer formats."""
 
-import json
 import shutil
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from quant_methods.formats.gptq import gptq_tensors
 from quant_methods.quantize.rtn import round_to_nearest
 from tests.corpus import corpus_folder
+from tests.formats.helpers import sample
 from tests.gguf import files
 
 GPTQ = corpus_folder("gptq-4bit-g32-asym-descact")
 MOE = corpus_folder("gptq-4bit-qwen3moe")
-
-
-def edited(source, folder, tensors=lambda found: found, **config):
-    shutil.copytree(source, folder)
-    save_file(tensors(load_file(source / "model.safetensors")), folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | config))
-    return folder
 
 
 def plain_gguf(folder, name):
@@ -32,23 +25,41 @@ def plain_gguf(folder, name):
     return files.model_file(name)
 
 
-def without(*prefixes):
-    return lambda tensors: {name: tensor for name, tensor in tensors.items() if not name.startswith(prefixes)}
-
-
-def random_gptq(folder, model_type="llama", group_size=32, dense=(), **sizes):
+def random_gptq(folder, model_type="llama", group_size=32, dense=(), rotation=None, **sizes):
     """A random model whose projections each have their own act-order, but for those named in `dense`."""
-    config = AutoConfig.for_model(model_type, num_hidden_layers=2, pad_token_id=0, max_position_embeddings=256, **sizes)
-    model = AutoModelForCausalLM.from_config(config)
-    tensors = {name: tensor.detach().half() for name, tensor in model.named_parameters()}
+    config, tensors = _random_model(model_type, num_hidden_layers=2, **sizes)
     for name in [name for name in tensors if name.endswith("_proj.weight") and name.split(".")[-2] not in dense]:
         codes, scales, zeros = round_to_nearest(tensors.pop(name), 4, group_size, sym=False)
         order = torch.randperm(codes.shape[1])
         packed = gptq_tensors(codes[:, order], scales.half(), zeros, (order // group_size).int(), 4, "gptq_v2")
         tensors |= {name.removesuffix("weight") + suffix: tensor for suffix, tensor in packed.items()}
-    config.architectures = [type(model).__name__]
     settings = {"bits": 4, "group_size": group_size, "sym": False, "desc_act": True, "checkpoint_format": "gptq_v2"}
-    config.quantization_config = {"quant_method": "gptq", **settings}
+    settings |= {"rotation": rotation} if rotation else {}
+    return _save(folder, config, tensors, {"quant_method": "gptq", **settings})
+
+
+def around_layer(folder, name):
+    """A random Llama that holds a peer-written module of tests/data/layers in each projection of its shape."""
+    layer = sample(name)
+    outputs, inputs = shape = layer.read().shape
+    heads = {"head_dim": 32, "num_attention_heads": inputs // 32, "num_key_value_heads": max(outputs // 32, 1)}
+    sizes = {"hidden_size": inputs, "intermediate_size": outputs, "vocab_size": 64}
+    config, tensors = _random_model("llama", num_hidden_layers=1, **sizes, **heads)
+    for key in [key for key, tensor in tensors.items() if key.endswith("_proj.weight") and tensor.shape == shape]:
+        del tensors[key]
+        tensors |= {key.removesuffix("weight") + suffix: tensor.clone() for suffix, tensor in layer.tensors.items()}
+    return _save(folder, config, tensors, layer.quantization)
+
+
+def _random_model(model_type, **sizes):
+    config = AutoConfig.for_model(model_type, pad_token_id=0, max_position_embeddings=256, **sizes)
+    model = AutoModelForCausalLM.from_config(config)
+    config.architectures = [type(model).__name__]
+    return config, {name: tensor.detach().half() for name, tensor in model.named_parameters()}
+
+
+def _save(folder, config, tensors, quantization):
+    config.quantization_config = quantization
     config.save_pretrained(folder)
     save_file(tensors, folder / "model.safetensors")
     for name in "tokenizer.json", "tokenizer_config.json":

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import pkgutil
 import sys
 import tempfile
 import traceback
@@ -15,6 +16,8 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, publish
 from sglang.srt.server_args import PortArgs, ServerArgs
 
+from qx.sglang import register
+
 SETTINGS = {
     "quantization": "qx",
     "dtype": "float32",
@@ -25,7 +28,10 @@ SETTINGS = {
 }
 
 
-def score(model, ids, adapter=None, options=None):
+def score(model, ids, adapter=None, options=None, without=None):
+    if without:  # as in a release of SGLang that has dropped this name
+        owner, _, attribute = without.rpartition(".")
+        delattr(pkgutil.resolve_name(owner), attribute)
     lora = {"enable_lora": True, "lora_paths": [adapter], "lora_backend": "torch_native"} if adapter else {}
     arguments = ServerArgs(model_path=model, **SETTINGS | lora | (options or {}))
     arguments.resolve_once()
@@ -51,6 +57,7 @@ def outcome(case):
 
 
 if __name__ == "__main__":
+    register()  # and SGLang then does so again
     load_plugins()
     model_batch.get_tokenizer = lambda *args, **kwargs: None  # prompts are ids, and some models have no tokenizer
     cases = json.loads(Path(sys.argv[1]).read_text())

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import pkgutil
 import sys
 import traceback
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.lora.request import LoRARequest
+
+from qx.vllm import register
 
 SETTINGS = {
     "quantization": "qx",
@@ -21,6 +24,22 @@ SETTINGS = {
 }
 
 
+def score_without(name, **case):
+    """As in a release of vLLM that has dropped `name`."""
+    owner, _, attribute = name.rpartition(".")
+    owner = pkgutil.resolve_name(owner)
+    original = getattr(owner, attribute)
+    delattr(owner, attribute)
+    hooks = {name: sys.modules.pop(name) for name in ("qx.vllm.arguments", "qx.vllm.loader", "qx.vllm.lora")}
+    if attribute != "_load_adapter":  # the one name that importing them wraps
+        sys.modules.update(hooks)
+    try:
+        return score(**case)
+    finally:
+        setattr(owner, attribute, original)
+        sys.modules.update(hooks)
+
+
 def score(model, ids, adapter=None, options=None):
     engine = LLM(model, **SETTINGS | (options or {}), enable_lora=bool(adapter))
     sampling = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
@@ -31,10 +50,11 @@ def score(model, ids, adapter=None, options=None):
 
 if __name__ == "__main__":
     gc.collect = lambda *_: 0  # vLLM collects many times a start, which takes longer than these models do
+    register()  # and vLLM then does so again
     results = {}
     for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
         try:
-            results[name] = score(**case)
+            results[name] = score_without(case.pop("without"), **case) if "without" in case else score(**case)
         except Exception as error:
             traceback.print_exc()
             results[name] = f"{type(error).__name__}: {error}"

@@ -38,7 +38,7 @@ def write_adapter(path, folder, targets, **options):
     """An adapter with random weights, large enough to move log-probabilities far beyond the tolerance."""
     from peft import LoraConfig, get_peft_model
 
-    config = LoraConfig(r=8, lora_alpha=4, target_modules=targets, init_lora_weights=False, **options)
+    config = LoraConfig(r=8, lora_alpha=4, target_modules=targets, **{"init_lora_weights": False} | options)
     get_peft_model(load(path), config).save_pretrained(folder, save_embedding_layers=False)
     return folder
 

@@ -37,10 +37,11 @@ def test_act_order_gptq_on_two_ranks_with_two_adapters_at_once(engine, tmp_path)
         assert distance(answer, wanted[name]) < TOLERANCE, name
 
 
-def test_awq_with_biases_and_a_tied_head(engine):
+def test_awq_with_biases_and_a_tied_head_which_vllm_runs_on_its_transformers_backend(engine):
     model = corpus_folder("awq-gemm-g32-qwen2-bias")
     with start(engine, model) as server:
         assert distance(served_logprobs(server), logprobs(model)) < TOLERANCE
+        assert engine != "vllm" or "TransformersForCausalLM" in server.log.read_text()
 
 
 def test_exl3_on_two_ranks_which_cut_its_hadamard_blocks(engine):

@@ -1,4 +1,4 @@
-"""Awkward and damaged checkpoints, in each engine's own model code."""
+"""Awkward and damaged checkpoints and adapters, in each engine's own model code."""
 
 import pytest
 import torch
@@ -6,21 +6,70 @@ from safetensors.torch import save_file
 
 from tests.corpus import corpus_folder
 from tests.gguf.files import model_file
-from tests.servers.checkpoints import GPTQ, MOE, edited, plain_gguf, random_gptq, without
+from tests.servers.checkpoints import GPTQ, MOE, around_layer, plain_gguf, random_gptq
 from tests.servers.in_process import score_all
 from tests.servers.reference import ATTENTION, EACH_ENGINE, TOLERANCE, distance, logprobs, write_adapter
+from tests.transformers.helpers import edited, without
+from tests.transformers.test_regrouping import CASES as REGROUPED
 
 pytestmark = pytest.mark.servers
 LAYER = "model.layers.1"
-SOUND = ("partly dense with odd sizes", "packed tied embedding", "fused on disk", "transposed", "Mixtral's names")
+FAMILIES = {
+    "FP8": "fp8-block128-partial",
+    "NVFP4": "modelopt-nvfp4",
+    "MXFP4": "ct-mxfp4a16",
+    "compressed-tensors": "ct-w4a16-g32-actorder-group",
+    "NF4": "bnb-nf4-double-across-rows",
+    "int8": "bnb-int8",
+    "AutoRound": "autoround-4bit-g128-sym",
+    "ParoQuant": "paroquant-4bit-g128",
+}
+REGROUPINGS = ("fused attention with biases", "fused in each expert", "numbered experts", "split, and partly dense")
+SOUND = (
+    *FAMILIES,
+    *REGROUPINGS,
+    "rotated GPTQ",
+    "partly dense with odd sizes",
+    "packed tied embedding",
+    "fused on disk",
+    "transposed",
+    "Mixtral's names",
+)
+ADAPTED = ("adapter beside experts", "adapter on parts of fused layers")
 REFUSALS = {
     "no projection": f"{LAYER}.self_attn.k_proj.weight",
     "no norm": f"{LAYER}.input_layernorm.weight",
     "no expert": f"{LAYER}.mlp.experts.2.up_proj.weight",
     "a layer too many": LAYER,
     "a bias too many": f"{LAYER}.mlp.up_proj.bias is not zero",
-    "adapter on a packed embedding": "does not support adapters on a packed embed_tokens",
     "speculation": "does not support speculative decoding",
+    "load balancing": "does not support expert load balancing",
+    "adapter on experts": "experts.0.down_proj",
+    "adapter on a packed embedding": "embed_tokens",
+    "packed embedding open to adapters": "does not support adapters on a packed embed_tokens",
+    "adapter with a trained norm": "input_layernorm",
+    "adapter for a rewritten base": "pissa",
+}
+# Private names, whose loss must stop the start. Each case takes one away.
+SEAMS = {
+    "vllm": (
+        "vllm.lora.worker_manager.WorkerLoRAManager._load_adapter",
+        "vllm.lora.model_manager.LoRAModelManager._get_lora_layer_weights",
+        "vllm._cpu_ops.post_update_cpu",
+    ),
+    "sglang": (
+        "sglang.srt.model_loader.loader.get_model_loader",
+        "sglang.srt.lora.lora.LoRAAdapter._process_weight",
+        "sglang.srt.lora.lora.LoRAAdapter._normalize_weights",
+        "sglang.srt.lora.lora_manager.LoRAManager.init_lora_modules",
+    ),
+}
+OPTIONS = {
+    "vllm": {
+        "speculation": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+        "embeddings": {"enable_lora_embedding_modules": True},
+    },
+    "sglang": {"speculation": {"speculative_algorithm": "NGRAM"}, "embeddings": {"lora_target_modules": ["all"]}},
 }
 
 
@@ -30,13 +79,19 @@ def engine(request):
 
 
 @pytest.fixture(scope="module")
-def cases(engine, tmp_path_factory):
+def models(tmp_path_factory):
+    torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("models")
     sizes = {"hidden_size": 96, "head_dim": 32, "intermediate_size": 160, "vocab_size": 500}
-    heads = {"num_attention_heads": 3, "num_key_value_heads": 1}
+    sizes |= {"num_attention_heads": 3, "num_key_value_heads": 1}
     bias = {f"{LAYER}.mlp.up_proj.bias": torch.ones(512, dtype=torch.float16)}
-    models = {
-        "partly dense with odd sizes": random_gptq(folder / "odd", "qwen3", dense=["k_proj"], **sizes, **heads),
+    found = {name: around_layer(folder / name, layer) for name, layer in FAMILIES.items()}
+    for name in REGROUPINGS:
+        source, edit, config = REGROUPED[name]
+        found[name] = edited(source, folder / name, edit, **config)
+    return found | {
+        "rotated GPTQ": random_gptq(folder / "rotated", rotation="hadamard", **sizes),
+        "partly dense with odd sizes": random_gptq(folder / "odd", "qwen3", dense=["k_proj"], **sizes),
         "packed tied embedding": model_file("qwen3"),
         "fused on disk": plain_gguf(folder, "phi3"),
         "transposed": model_file("gpt2"),
@@ -45,27 +100,31 @@ def cases(engine, tmp_path_factory):
         "no norm": edited(GPTQ, folder / "norm", without(f"{LAYER}.input_layernorm")),
         "no expert": edited(MOE, folder / "expert", without(f"{LAYER}.mlp.experts.2.up_proj")),
         "a layer too many": edited(GPTQ, folder / "layers", num_hidden_layers=1),
-        "a bias too many": edited(GPTQ, folder / "bias", lambda tensors: tensors | bias),
+        "a bias too many": edited(GPTQ, folder / "bias", lambda tensors: tensors.update(bias)),
     }
-    speculation = {
-        "vllm": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-        "sglang": {"speculative_algorithm": "NGRAM"},
-    }
-    embeddings = {
-        "vllm": {"enable_lora_embedding_modules": True},
-        "sglang": {"lora_target_modules": ["all"]},
-    }
+
+
+@pytest.fixture(scope="module")
+def cases(engine, models, tmp_path_factory):
+    def adapted(model, targets, **options):
+        return {"model": model, "adapter": write_adapter(model, tmp_path_factory.mktemp("lora"), targets, **options)}
+
+    gguf, plain = corpus_folder("gguf-lora") / "tiny-llama-Q8_0.gguf", corpus_folder("lora-r8-all-linear")
+    embeddings = {"options": OPTIONS[engine]["embeddings"]}
     return {name: {"model": model} for name, model in models.items()} | {
-        "speculation": {"model": GPTQ, "options": speculation[engine]},
-        "adapter on a packed embedding": {
-            "model": corpus_folder("gguf-lora") / "tiny-llama-Q8_0.gguf",
-            "adapter": corpus_folder("lora-r8-all-linear"),
-            "options": embeddings[engine],
-        },
+        "speculation": {"model": GPTQ, "options": OPTIONS[engine]["speculation"]},
+        "load balancing": {"model": MOE, "options": {"enable_eplb": True}},
         "no flag": {"model": corpus_folder("exl3-qwen2-bias-3bpw-mul1"), "options": {"quantization": None}},
         "no flag, dense": {"model": corpus_folder("dense-llama"), "options": {"quantization": None}},
-        "adapter beside experts": {"model": MOE, "adapter": write_adapter(MOE, folder / "near", ATTENTION)},
-        "adapter on experts": {"model": MOE, "adapter": expert_adapter(folder / "on")},
+        "adapter beside experts": adapted(MOE, ATTENTION),
+        "adapter on parts of fused layers": adapted(GPTQ, ["k_proj", "up_proj"]),
+        "adapter with patterns": {"model": GPTQ, "adapter": corpus_folder("lora-rslora-patterns")},
+        "adapter on experts": {"model": MOE, "adapter": expert_adapter(tmp_path_factory.mktemp("lora"))},
+        "adapter on a packed embedding": adapted(gguf, ["embed_tokens", "o_proj"]),
+        "packed embedding open to adapters": {"model": gguf, "adapter": plain} | embeddings,
+        "adapter with a trained norm": adapted(GPTQ, ["o_proj"], modules_to_save=["input_layernorm"]),
+        "adapter for a rewritten base": adapted(GPTQ, ["o_proj"], init_lora_weights="pissa"),
+        **{name: {"model": GPTQ, "adapter": plain, "without": name} for name in SEAMS[engine]},
     }
 
 
@@ -82,26 +141,38 @@ def results(engine, cases, tmp_path_factory):
     return score_all(engine, cases, tmp_path_factory.mktemp(engine))
 
 
+def assert_adapted(name, cases, results):
+    wanted = logprobs(cases[name]["model"], adapter=cases[name]["adapter"])
+    assert distance(results[name], wanted) < TOLERANCE < distance(logprobs(cases[name]["model"]), wanted) / 20
+
+
 @pytest.mark.parametrize("name", SOUND)
 def test_logprobs_match_transformers(name, cases, results):
     assert distance(results[name], logprobs(cases[name]["model"])) < TOLERANCE
 
 
+@pytest.mark.parametrize("name", ADAPTED)
+def test_an_adapter_matches_peft(name, cases, results):
+    assert_adapted(name, cases, results)
+
+
+def test_ranks_and_scales_by_module_work_in_vllm_and_are_refused_in_sglang(engine, cases, results):
+    if engine == "vllm":
+        assert_adapted("adapter with patterns", cases, results)
+    else:
+        assert "an adapter's rank_pattern" in results["adapter with patterns"]
+
+
 @pytest.mark.parametrize("name", REFUSALS)
-def test_start_fails_and_names_the_cause(name, results):
+def test_a_refusal_names_the_cause(name, results):
     assert isinstance(results[name], str) and REFUSALS[name] in results[name]
+
+
+def test_a_private_name_that_is_gone_is_named(engine, results):
+    for name in SEAMS[engine]:
+        assert f"qx supports {engine}" in results[name] and name.rpartition(".")[2] in results[name]
 
 
 def test_without_the_flag_the_engine_is_as_it_was(results):
     assert "Unknown quantization method: exl3" in results["no flag"]
     assert distance(results["no flag, dense"], logprobs(corpus_folder("dense-llama"))) < TOLERANCE
-
-
-def test_adapter_on_the_attention_of_a_mixture_of_experts(cases, results):
-    wanted = logprobs(MOE, adapter=cases["adapter beside experts"]["adapter"])
-    assert distance(results["adapter beside experts"], wanted) < TOLERANCE < distance(logprobs(MOE), wanted) / 20
-
-
-def test_adapter_on_experts_is_refused_by_name(results):
-    assert "experts.0.down_proj" in results["adapter on experts"]
-    assert "does not serve adapters on experts" in results["adapter on experts"]

@@ -9,7 +9,8 @@ from transformers import AutoTokenizer
 from quant_methods.errors import CheckpointError
 from qx.serving.staging import read_source, stage
 from tests.corpus import corpus_folder
-from tests.servers.checkpoints import GPTQ, MOE, edited
+from tests.servers.checkpoints import GPTQ, MOE
+from tests.transformers.helpers import edited
 
 GGUF = corpus_folder("gguf-lora") / "tiny-llama-Q8_0.gguf"
 

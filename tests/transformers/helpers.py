@@ -59,6 +59,10 @@ def edited(source, target, edit=None, **config):
     return target
 
 
+def without(prefix):
+    return lambda tensors: [tensors.pop(key) for key in list(tensors) if key.startswith(prefix)]
+
+
 def dense_twin(model):
     """The architecture's own modules, holding the dequantized weights."""
     return copy.deepcopy(model).dequantize()

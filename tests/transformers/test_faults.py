@@ -20,14 +20,11 @@ from tests.transformers.helpers import (
     logits,
     packed_names,
     saved_tensors,
+    without,
 )
 
 UP = "model.layers.1.mlp.up_proj"
 EXPERT = "model.layers.1.mlp.experts.2.down_proj"
-
-
-def without(prefix):
-    return lambda tensors: [tensors.pop(key) for key in list(tensors) if key.startswith(prefix)]
 
 
 def copied(source, target):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -11,6 +12,8 @@ from qx.serving.support import NAME
 
 __all__ = ["register"]
 
+RESOLVE = "sglang.srt.server_args.ServerArgs.resolve_once"
+
 
 @cache
 def register() -> None:
@@ -19,8 +22,9 @@ def register() -> None:
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
         from sglang.srt.server_args import add_quantization_method_choices
 
+        pkgutil.resolve_name(RESOLVE)  # the registry would only log that it is gone
         add_quantization_method_choices([NAME])
-        HookRegistry.register("sglang.srt.server_args.ServerArgs.resolve_once", _attach_if_asked, HookType.AROUND)
+        HookRegistry.register(RESOLVE, _attach_if_asked, HookType.AROUND)
 
 
 def _attach_if_asked(resolve: Callable[[Any], None], arguments: Any) -> None:

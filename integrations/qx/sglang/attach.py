@@ -18,8 +18,9 @@ from qx.sglang.methods import QxQuantizationConfig
 
 HOOKS: dict[str, Any] = {
     "sglang.srt.model_loader.loader.get_model_loader": choose_loader,
-    "sglang.srt.lora.lora.LoRAAdapter.__init__": lora.scale_as_peft_does,
-    "sglang.srt.lora.lora.LoRAAdapter._process_weight": lora.refuse_expert_weights,
+    "sglang.srt.lora.lora.LoRAAdapter.__init__": lora.follow_config,
+    "sglang.srt.lora.lora.LoRAAdapter._process_weight": lora.check_tensor,
+    "sglang.srt.lora.lora.LoRAAdapter._normalize_weights": lora.complete_fused_layers,
     "sglang.srt.lora.lora_manager.LoRAManager.init_lora_modules": lora.wrap_layers,
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -12,25 +13,66 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.lora.lora import LoRAAdapter
 from sglang.srt.lora.lora_manager import LoRAManager
 
+from qx.fusions import FUSIONS
+from qx.seams import engine_seams
 from qx.serving.support import refuse_expert_adapters, refuse_features
 
+# What an adapter's config may ask of PEFT, and SGLang would pass over.
+IGNORED_OPTIONS = (
+    "rank_pattern",
+    "alpha_pattern",
+    "target_parameters",
+    "alora_invocation_tokens",
+    "layer_replication",
+    "use_bdlora",
+    "use_qalora",
+)
+BASE_REWRITING_INITS = ("pissa", "olora", "corda", "loftq")
+# PEFT saves a copy of an adapted embedding or head too.
+KNOWN_TENSORS = re.compile(r"\.(lora_[AB]\.weight|lora_embedding_[AB]|(embed_tokens|lm_head)\.base_layer\.weight)$")
 
-def scale_as_peft_does(initialize: Callable[..., None], adapter: LoRAAdapter, *args: Any, **kwargs: Any) -> None:
-    """SGLang has one scale for an adapter, alpha / r, whatever its config says."""
+
+@engine_seams("sglang")
+def follow_config(initialize: Callable[..., None], adapter: LoRAAdapter, *args: Any, **kwargs: Any) -> None:
+    """SGLang takes every adapter for a plain LoRA with one scale, alpha / r."""
     initialize(adapter, *args, **kwargs)
-    config = adapter.config.hf_config
-    keys = ("rank_pattern", "alpha_pattern")
-    refuse_features("SGLang", {f"an adapter's {key} ({adapter.config.path})": config.get(key) for key in keys})
+    config, path = adapter.config.hf_config, adapter.config.path
+    refuse_expert_adapters(f"the adapter {path}", config.get("target_parameters") or ())
+    asked = {key: config.get(key) for key in IGNORED_OPTIONS}
+    init = config.get("init_lora_weights")
+    asked[f"init_lora_weights={init}"] = str(init).lower().startswith(BASE_REWRITING_INITS)
+    refuse_features("SGLang", {f"an adapter's {key} ({path})": value for key, value in asked.items()})
     if config.get("use_rslora"):
         adapter.scaling = adapter.config.lora_alpha / math.sqrt(adapter.config.r)
 
 
-def refuse_expert_weights(process: Callable[..., None], adapter: LoRAAdapter, name: str, *args: Any) -> None:
-    """SGLang applies an expert's adapter inside its own MoE kernels only."""
+def check_tensor(process: Callable[..., None], adapter: LoRAAdapter, name: str, *args: Any) -> None:
+    """SGLang adapts experts inside its own MoE kernels only, and drops biases and whole trained modules."""
     refuse_expert_adapters(f"the adapter {adapter.config.path}", [name])
+    refuse_features("SGLang", {f"the tensor {name} of {adapter.config.path}": not KNOWN_TENSORS.search(name)})
     process(adapter, name, *args)
 
 
+@engine_seams("sglang")
+def complete_fused_layers(stack: Callable[[LoRAAdapter], None], adapter: LoRAAdapter) -> None:
+    """Add zeros for the parts that an adapter leaves alone. SGLang drops the others if it finds no query or gate."""
+    config = adapter.base_hf_config
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    heads = {"q_proj": config.num_attention_heads, "k_proj": key_heads, "v_proj": key_heads}
+    fused = {tuple(name.split(".")[-2:]) for name, _ in adapter.base_model.named_modules()}
+    for layer in adapter.layers:
+        for name, tensor in list(layer.weights.items()):
+            *path, parent, leaf, factor, suffix = name.split(".")
+            parts = next((parts for whole, parts in FUSIONS if leaf in parts and (parent, whole) in fused), ())
+            for part in parts:
+                rows = heads[part] * head_dim if part in heads and factor == "lora_B" else len(tensor)
+                key = ".".join([*path, parent, part, factor, suffix])
+                layer.weights.setdefault(key, tensor.new_zeros(rows, tensor.shape[1]))
+    stack(adapter)
+
+
+@engine_seams("sglang")
 def wrap_layers(wrap: Callable[[LoRAManager], None], manager: LoRAManager) -> None:
     model = manager.base_model
     modules = dict(model.named_modules(remove_duplicate=False))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from vllm.config.lora import LoRAConfig
@@ -10,6 +11,7 @@ from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from qx.seams import engine_seams, wrap
 from qx.serving.support import refuse_expert_adapters, refuse_features
@@ -26,7 +28,7 @@ def refuse_packed_embedding_adapters(model: Any, config: LoRAConfig) -> None:
 
 
 def keep_adapters_off_experts(model: Any, config: LoRAConfig) -> None:
-    """Have vLLM wrap every other layer, and refuse an adapter that it would then apply only in part."""
+    """Have vLLM wrap every other layer."""
     if not any(isinstance(module, RoutedExperts) for module in model.modules()):
         return
     if config.target_modules is None:
@@ -35,15 +37,28 @@ def keep_adapters_off_experts(model: Any, config: LoRAConfig) -> None:
             {*targets, *(model.embedding_modules if config.enable_embedding_modules else ())}
         )
     refuse_expert_adapters("--lora-target-modules", config.target_modules)
-    model.has_qx_experts = True
 
 
-def _check_adapter(load: Callable[..., Any], manager: WorkerLoRAManager, request: Any) -> Any:
-    adapter = load(manager, request)
+def _check_adapter(load: Callable[..., Any], worker: WorkerLoRAManager, request: Any) -> Any:
+    adapter = load(worker, request)
     with engine_seams("vllm"):
-        if getattr(manager._adapter_manager.model, "has_qx_experts", False):
-            refuse_expert_adapters(f"the adapter {request.lora_path}", adapter.loras)
+        manager = worker._adapter_manager
+        if getattr(manager.model, "is_loaded_by_qx", False):
+            _refuse_unplaced(f"the adapter {request.lora_path}", adapter, manager)
     return adapter
+
+
+def _refuse_unplaced(origin: str, adapter: Any, manager: Any) -> None:
+    """vLLM passes over the parts of an adapter whose layers it has not wrapped."""
+    refuse_expert_adapters(origin, adapter.loras)
+    wrapped = chain(manager.modules, *manager.packed_modules.values())
+    placed = {id(manager._get_lora_layer_weights(adapter, name)) for name in wrapped}
+    for name, weights in adapter.loras.items():
+        if id(weights) not in placed and not is_pp_missing_parameter(f"{name}.", manager.model):
+            raise ValueError(
+                f"{origin} targets {name}, where vLLM would not apply it. "
+                "See --lora-target-modules and, for a dense embedding or head, --enable-lora-embedding-modules"
+            )
 
 
 wrap(WorkerLoRAManager, "_load_adapter", _check_adapter)
