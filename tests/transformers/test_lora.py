@@ -133,6 +133,25 @@ def test_merging_unties_a_dense_head(target, tmp_path):
     assert relative_error(logits(load(tmp_path / "merged")), adapted) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("targets", "options"),
+    [
+        (["q_proj"], {"trainable_token_indices": [3, 17]}),
+        (["q_proj"], {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        (["embed_tokens"], {"ensure_weight_tying": True}),
+    ],
+    ids=["tokens", "whole copy", "lora"],
+)
+def test_training_a_packed_embedding_reaches_its_tied_head(targets, options, tmp_path):
+    model, dense = (with_lora(base, targets, **options) for base in (load(TIED_GGUF), dense_twin(load(TIED_GGUF))))
+    for parameter in (*model.parameters(), *dense.parameters()):
+        if parameter.requires_grad:
+            parameter.data *= 1.5
+    assert relative_error(logits(model), logits(dense)) < 1e-4
+    model.merge_and_unload().save_pretrained(tmp_path)
+    assert relative_error(logits(load(tmp_path)), logits(dense)) < 1e-4
+
+
 @pytest.mark.parametrize("method", ["pissa", "olora"])
 def test_an_initialisation_may_rewrite_the_base_weight(method):
     model = get_peft_model(load(GPTQ), LoraConfig(target_modules=["k_proj"], init_lora_weights=method))
@@ -213,6 +232,16 @@ def test_adapters_on_experts_train_reload_and_load_on_the_dense_model(source, ta
         assert relative_error(logits(other), adapted) < 1e-4
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
     assert relative_error(logits(load(tmp_path / "merged")), adapted) < 1e-4
+
+
+def test_dequantizing_does_not_drop_the_adapters_of_experts(tmp_path):
+    model = with_lora(load(MOE), EXPERTS, use_rslora=True)
+    adapted = logits(model)
+    with pytest.raises(ValueError, match=r"experts\.0 has an adapter"):
+        model.dequantize()
+    model.save_pretrained(tmp_path)
+    merged = PeftModel.from_pretrained(load(MOE), tmp_path).merge_and_unload()
+    assert relative_error(logits(merged.dequantize()), adapted) < 1e-4
 
 
 @pytest.mark.parametrize(

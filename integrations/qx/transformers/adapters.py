@@ -13,6 +13,7 @@ from typing import Any
 
 from safetensors.torch import save_file
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter
 from transformers.integrations import peft as transformers_peft
 
@@ -41,6 +42,8 @@ def _wrap_peft(peft: ModuleType) -> None:
             wrap(conversion, "convert_peft_adapter_state_dict_for_transformers", _convert_tensors)
             wrap(peft.utils.save_and_load, "get_embedding_layer_name", _embedding_to_save)
             wrap(peft.utils.other.ModulesToSaveWrapper, "update", _unpack_trained_copy)
+            for module in peft.utils.other, peft.tuners.tuners_utils:
+                wrap(module, "_get_module_names_tied_with_embedding", _find_tied)
             wrap(tuner, "_check_merge_allowed", _untie_before_merging)
             wrap(peft.PeftModel, "get_nb_trainable_parameters", _count_parameters)
             wrap(peft.PeftModel, "from_pretrained", partial(_accept_gguf, 1, "model_id"))
@@ -137,6 +140,20 @@ def _unpack_trained_copy(original: Callable[..., None], wrapper: Any, *args: Any
     for module in wrapper.modules_to_save.modules():
         if isinstance(module, PackedModule):
             module.unpack()
+
+
+def _find_tied(original: Callable[..., list[str]], model: Any) -> list[str]:
+    """PEFT looks for tied parameters called `weight`, and would train a packed embedding apart from its head."""
+    base: Any = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    if not (_is_qx(base) and isinstance(keys := base._tied_weights_keys, dict)):
+        return original(model)
+    base._tied_weights_keys = keys | {
+        target.replace(".weight", ".packed"): source.replace(".weight", ".packed") for target, source in keys.items()
+    }
+    try:
+        return original(model)
+    finally:
+        base._tied_weights_keys = keys
 
 
 def _untie_before_merging(original: Callable[..., None], tuner: Any) -> None:

@@ -123,6 +123,13 @@ def _new_split(stacked_class: Any) -> SplitExperts:
     return object.__new__(_split_class(stacked_class))
 
 
+def refuse_if_adapted(model: nn.Module) -> None:
+    """Stacking the experts again would drop their adapters."""
+    for name, module in model.named_modules():
+        if isinstance(module, Expert) and not all(isinstance(layer, nn.Linear) for layer in module.children()):
+            raise ValueError(f"{name} has an adapter: call merge_and_unload() or unload() before dequantize()")
+
+
 def is_stacked(module: nn.Module) -> bool:
     """Whether it follows transformers' common interface for experts."""
     return hasattr(module, "is_concatenated") and module._parameters.get("down_proj") is not None

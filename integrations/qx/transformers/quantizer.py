@@ -17,7 +17,7 @@ from quant_methods.checkpoint import Checkpoint
 from quant_methods.kernels import ops
 from qx.transformers import parallel
 from qx.transformers.config import QxConfig
-from qx.transformers.experts import SplitExperts
+from qx.transformers.experts import SplitExperts, refuse_if_adapted
 from qx.transformers.modules import DenseLinear, PackedModule, refuse_if_offloaded
 from qx.transformers.placement import Placement
 from qx.transformers.saving import Origins, source_tensors
@@ -104,6 +104,7 @@ class QxQuantizer(HfQuantizer):
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         parallel.refuse_if_sharded(model, "dequantizing")
         refuse_if_offloaded(model, "dequantizing")
+        refuse_if_adapted(model)
         dense: dict[int, nn.Parameter] = {}
         holders = [(module, id(module.packed)) for module in model.modules() if isinstance(module, PackedModule)]
         for module, packed in holders:
