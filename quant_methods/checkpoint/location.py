@@ -91,7 +91,7 @@ def locate(path: str | Path, gguf_file: str | Path | None = None, **options: Any
                 return Location(str(file.absolute().parent)), file.name
         if Path(gguf_file).is_absolute():
             raise CheckpointError(f"{gguf_file} does not exist")
-    if not Path(path).is_dir() and (Path(path).is_absolute() or Path(path).suffix == ".gguf"):
+    if not Path(path).is_dir() and (Path(path).is_absolute() or str(path)[0] == "." or Path(path).suffix == ".gguf"):
         raise CheckpointError(f"{path} does not exist")
     hub_options = {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
     return Location(str(path), subfolder, hub_options), None if gguf_file is None else str(gguf_file)

@@ -221,6 +221,11 @@ def test_an_exl3_module_that_lost_its_codebook_marker_is_refused(tmp_path):
         load_all(tmp_path)
 
 
+def test_a_relative_path_that_does_not_exist_is_not_taken_for_a_hub_id():
+    with pytest.raises(CheckpointError, match=r"^\./absent does not exist"):
+        open_checkpoint("./absent")
+
+
 def test_several_gguf_files_are_listed_to_choose_from(tmp_path):
     for name in "a-00001-of-00002.gguf", "a-00002-of-00002.gguf", "mmproj-f16.gguf":
         (tmp_path / name).touch()
