@@ -8,9 +8,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from quant_methods.formats.gptq import gptq_tensors
 from quant_methods.quantize.rtn import round_to_nearest
+from qx import QxConfig
 from tests.corpus import corpus_folder
 from tests.formats.helpers import sample
 from tests.gguf import files
+from tests.transformers.helpers import ROUND, load, tiny_dense
+from tests.transformers.test_architectures import MORE, QUICK
 
 GPTQ = corpus_folder("gptq-4bit-g32-asym-descact")
 MOE = corpus_folder("gptq-4bit-qwen3moe")
@@ -49,6 +52,13 @@ def around_layer(folder, name):
         del tensors[key]
         tensors |= {key.removesuffix("weight") + suffix: tensor.clone() for suffix, tensor in layer.tensors.items()}
     return _save(folder, config, tensors, layer.quantization)
+
+
+def rounded(folder, model_type, **config):
+    """A random model of an architecture that the tests of transformers know, rounded to GPTQ."""
+    tiny_dense(folder / "dense", model_type, **(QUICK | MORE)[model_type] | {"head_dim": 32} | config)
+    load(folder / "dense", settings=QxConfig(**ROUND)).save_pretrained(folder / "gptq")
+    return folder / "gptq"
 
 
 def _random_model(model_type, **sizes):

@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 from tests.corpus import corpus_folder
 from tests.gguf.files import model_file
-from tests.servers.checkpoints import GPTQ, MOE, around_layer, plain_gguf, random_gptq
+from tests.servers.checkpoints import GPTQ, MOE, around_layer, plain_gguf, random_gptq, rounded
 from tests.servers.in_process import score_all
 from tests.servers.reference import ATTENTION, EACH_ENGINE, TOLERANCE, distance, logprobs, write_adapter
 from tests.transformers.helpers import edited, without
@@ -35,7 +35,7 @@ SOUND = (
     "transposed",
     "Mixtral's names",
 )
-ADAPTED = ("adapter beside experts", "adapter on parts of fused layers")
+ADAPTED = ("adapter beside experts", "adapter on parts of fused layers", "adapter on whole fused layers")
 REFUSALS = {
     "no projection": f"{LAYER}.self_attn.k_proj.weight",
     "no norm": f"{LAYER}.input_layernorm.weight",
@@ -45,6 +45,7 @@ REFUSALS = {
     "speculation": "does not support speculative decoding",
     "load balancing": "does not support expert load balancing",
     "adapter on experts": "experts.0.down_proj",
+    "adapter where the engine has none": "GPT2LMHeadModel",
     "adapter on a packed embedding": "embed_tokens",
     "packed embedding open to adapters": "does not support adapters on a packed embed_tokens",
     "adapter with a trained norm": "input_layernorm",
@@ -96,6 +97,8 @@ def models(tmp_path_factory):
         "fused on disk": plain_gguf(folder, "phi3"),
         "transposed": model_file("gpt2"),
         "Mixtral's names": plain_gguf(folder, "mixtral"),
+        "experts with biases": rounded(folder / "biases", "gpt_oss"),
+        "scaled experts": rounded(folder / "scaled", "glm4_moe", routed_scaling_factor=2.5),
         "no projection": edited(GPTQ, folder / "projection", without(f"{LAYER}.self_attn.k_proj")),
         "no norm": edited(GPTQ, folder / "norm", without(f"{LAYER}.input_layernorm")),
         "no expert": edited(MOE, folder / "expert", without(f"{LAYER}.mlp.experts.2.up_proj")),
@@ -118,6 +121,8 @@ def cases(engine, models, tmp_path_factory):
         "no flag, dense": {"model": corpus_folder("dense-llama"), "options": {"quantization": None}},
         "adapter beside experts": adapted(MOE, ATTENTION),
         "adapter on parts of fused layers": adapted(GPTQ, ["k_proj", "up_proj"]),
+        "adapter on whole fused layers": adapted(models["fused on disk"], "all-linear"),
+        "adapter where the engine has none": adapted(models["transposed"], ["c_attn"], fan_in_fan_out=True),
         "adapter with patterns": {"model": GPTQ, "adapter": corpus_folder("lora-rslora-patterns")},
         "adapter on experts": {"model": MOE, "adapter": expert_adapter(tmp_path_factory.mktemp("lora"))},
         "adapter on a packed embedding": adapted(gguf, ["embed_tokens", "o_proj"]),
@@ -161,6 +166,18 @@ def test_ranks_and_scales_by_module_work_in_vllm_and_are_refused_in_sglang(engin
         assert_adapted("adapter with patterns", cases, results)
     else:
         assert "an adapter's rank_pattern" in results["adapter with patterns"]
+
+
+def test_a_routed_scaling_factor_works_in_vllm_and_is_refused_in_sglang(engine, cases, results):
+    if engine == "vllm":
+        assert distance(results["scaled experts"], logprobs(cases["scaled experts"]["model"])) < TOLERANCE
+    else:
+        assert "does not serve experts with a routed scaling factor" in results["scaled experts"]
+
+
+def test_experts_with_biases_are_refused(engine, results):
+    cause = {"vllm": "does not serve experts with", "sglang": "GptOssForCausalLM requires"}  # another attention
+    assert cause[engine] in results["experts with biases"]
 
 
 @pytest.mark.parametrize("name", REFUSALS)

@@ -11,7 +11,7 @@ import torch
 from torch import distributed
 
 from qx import QxConfig
-from tests.corpus import relative_error
+from tests.corpus import corpus_folder, relative_error
 from tests.transformers.helpers import (
     ARCHITECTURES,
     GGUF,
@@ -43,6 +43,8 @@ def tensor_parallel(folder):
         assert held[0] < 0.9 * held[1], source
     with pytest.raises(NotImplementedError, match="saving"):
         model.save_pretrained(folder / "saved")
+    with pytest.raises(NotImplementedError, match="adapters"):
+        model.load_adapter(str(corpus_folder("lora-r8-all-linear")))
 
 
 def data_parallel(folder):

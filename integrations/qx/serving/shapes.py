@@ -44,7 +44,11 @@ def dense_shapes(
         model = AutoModelForCausalLM.from_config(CONFIG_MAPPING[model_type].from_dict(dict(config)))
     modules = dict(model.named_modules())
     parameters = dict(model.named_parameters())
-    expert_downs = {name.rsplit(".", 3)[0]: p for name, p in parameters.items() if name.endswith(".experts.down_proj")}
+    expert_downs = {
+        name.rsplit(".", 2)[0]: down.mT if getattr(module, "is_transposed", False) else down
+        for name, module in modules.items()
+        if name.endswith(".experts") and (down := parameters.get(f"{name}.down_proj")) is not None
+    }
 
     present = {*tensors, *(f"{name}.weight" for name in weights)}
 

@@ -46,11 +46,16 @@ def follow_config(initialize: Callable[..., None], adapter: LoRAAdapter, *args: 
         adapter.scaling = adapter.config.lora_alpha / math.sqrt(adapter.config.r)
 
 
+@engine_seams("sglang")
 def check_tensor(process: Callable[..., None], adapter: LoRAAdapter, name: str, *args: Any) -> None:
-    """SGLang adapts experts inside its own MoE kernels only, and drops biases and whole trained modules."""
+    """SGLang adapts experts inside its own MoE kernels only, and drops the tensors that it has no place for."""
     refuse_expert_adapters(f"the adapter {adapter.config.path}", [name])
     refuse_features("SGLang", {f"the tensor {name} of {adapter.config.path}": not KNOWN_TENSORS.search(name)})
     process(adapter, name, *args)
+    is_kept = name in adapter.embedding_layers or any(name in layer.weights for layer in adapter.layers)
+    if ".lora_" in name and not is_kept:
+        model = type(adapter.base_model).__name__
+        raise ValueError(f"the adapter {adapter.config.path} has {name}, which SGLang does not apply in {model}")
 
 
 @engine_seams("sglang")

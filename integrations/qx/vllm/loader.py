@@ -14,7 +14,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from qx.seams import engine_seams
 from qx.serving.loading import load_model
 from qx.serving.support import NAME
-from qx.vllm.lora import keep_adapters_off_experts, refuse_packed_embedding_adapters
+from qx.vllm.lora import keep_adapters_off_experts, open_fused_attention, refuse_packed_embedding_adapters
 from qx.vllm.methods import QxLinearMethod
 
 logger = init_logger("vllm.qx")  # vLLM shows only loggers under its own name
@@ -45,4 +45,5 @@ class QxModelLoader(BaseModelLoader):
         if self.vllm_config.lora_config:
             model.is_loaded_by_qx = True
             refuse_packed_embedding_adapters(model, self.vllm_config.lora_config)
+            open_fused_attention(model)
             keep_adapters_off_experts(model, self.vllm_config.lora_config)

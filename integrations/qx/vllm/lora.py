@@ -9,9 +9,10 @@ from typing import Any
 from vllm.config.lora import LoRAConfig
 from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import is_pp_missing_parameter
+from vllm.model_executor.utils import get_packed_modules_mapping
 
 from qx.seams import engine_seams, wrap
 from qx.serving.support import refuse_expert_adapters, refuse_features
@@ -25,6 +26,12 @@ def refuse_packed_embedding_adapters(model: Any, config: LoRAConfig) -> None:
         if isinstance(module, VocabParallelEmbedding) and hasattr(module, "qweight")
     }
     refuse_features("vLLM", {f"adapters on a packed {name}": name in enabled for name in sorted(packed)})
+
+
+def open_fused_attention(model: Any) -> None:
+    """The Transformers backend leaves out a projection that the architecture itself fuses, such as Phi-3's."""
+    names = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, QKVParallelLinear)}
+    model.packed_modules_mapping = {name: [name] for name in names} | get_packed_modules_mapping(model)
 
 
 def keep_adapters_off_experts(model: Any, config: LoRAConfig) -> None:
