@@ -51,6 +51,8 @@ def cases(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def results(engine, cases, tmp_path_factory):
+    if engine == "vllm":  # it picks LongRoPE's factors by the longest sequence allowed, and transformers by the prompt
+        cases = cases | {"phi3-longrope.gguf": cases["phi3-longrope.gguf"] | {"options": {"max_model_len": 16}}}
     return score_all(engine, cases, tmp_path_factory.mktemp(engine))
 
 
