@@ -22,7 +22,16 @@ ISA_FLAGS = {
 }.get(platform.machine().replace("arm64", "aarch64"), {})
 # Apple's compiler has no OpenMP; the kernels then run on one thread.
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
-FLAGS = ["-std=c++17", "-g0", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-wrapv", "-DPy_LIMITED_API=0x030B0000"]
+FLAGS = [
+    "-std=c++17",
+    "-g0",
+    "-fvisibility=hidden",
+    "-fno-strict-aliasing",
+    "-fno-wrapv",
+    "-Wno-maybe-uninitialized",
+    "-Wno-uninitialized",
+    "-DPy_LIMITED_API=0x030B0000",
+]
 
 
 class BuildEachForItsIsa(build_ext):
@@ -33,7 +42,12 @@ class BuildEachForItsIsa(build_ext):
             def compile_one(source):
                 flags = extra_postargs + ISA_FLAGS.get(Path(source).name, [])
                 # pip builds in a new folder each time, so objects are kept by what they were made from.
-                inputs = [source, self.compiler.compiler_so, flags, *(Path(it).read_bytes() for it in (source, *depends))]
+                inputs = [
+                    source,
+                    self.compiler.compiler_so,
+                    flags,
+                    *(Path(it).read_bytes() for it in (source, *depends)),
+                ]
                 kept = Path("build/objects", hashlib.sha256(repr(inputs).encode()).hexdigest() + ".o")
                 if not kept.exists():
                     kept.parent.mkdir(parents=True, exist_ok=True)

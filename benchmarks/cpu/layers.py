@@ -56,25 +56,38 @@ class Stream:
         return lambda: [ops.linear(x, data, self.layout) for data in self.copies]
 
 
-def reader(threads: int) -> Callable[[], object]:
-    command = ["cc", "-O2", "-march=native", "-fopenmp", "-shared", "-fPIC", Path(__file__).with_name("read_bandwidth.c")]
-    library = ctypes.CDLL(str(llama_cpp.cached("read_bandwidth.so", lambda out: subprocess.check_call([*command, "-o", out]))))
-    memory = torch.ones(STREAMED_BYTES, dtype=torch.uint8)
-    return lambda: library.read_all(ctypes.c_void_p(memory.data_ptr()), ctypes.c_int64(STREAMED_BYTES // 32), threads)
+def readers(threads: int) -> list[Callable[[], object]]:
+    command = [
+        "cc",
+        "-O2",
+        "-march=native",
+        "-fopenmp",
+        "-shared",
+        "-fPIC",
+        Path(__file__).with_name("read_bandwidth.c"),
+    ]
+    library = ctypes.CDLL(
+        str(llama_cpp.cached("read_bandwidth.so", lambda out: subprocess.check_call([*command, "-o", out])))
+    )
+    memory = torch.ones(STREAMED_BYTES, dtype=torch.uint8).numpy()
+    lines = ctypes.c_int64(STREAMED_BYTES // 32)
+    return [lambda level=level: library.read_all(memory.ctypes, lines, threads, level) for level in (1, 2)]
 
 
 def layers(threads: int, rounds: int) -> Iterator[Row]:
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
-    read = reader(threads)
+    reads = readers(threads)
     for name, (matrix, target) in STREAMED.items():
         stream = Stream(matrix)
-        ours, limit = best_seconds([stream.product(1), read], 3 * rounds)
-        rates = len(stream.copies) * stream.layout.nbytes / ours / 1e9, STREAMED_BYTES / limit / 1e9
+        ours, *limits = best_seconds([stream.product(1), *reads], 3 * rounds)
+        rates = len(stream.copies) * stream.layout.nbytes / ours / 1e9, STREAMED_BYTES / min(limits) / 1e9
         yield Row(f"One row, {name}", *rates, "GB/s", "reading memory", target)
 
     stream = Stream(STREAMED["4 bits (Q4_0)"][0])
-    four, one = (seconds / len(stream.copies) * 1e6 for seconds in best_seconds([stream.product(4), stream.product(1)], rounds))
+    four, one = (
+        seconds / len(stream.copies) * 1e6 for seconds in best_seconds([stream.product(4), stream.product(1)], rounds)
+    )
     yield Row("Four rows, 4 bits", four, one, "µs", "one row", 1.5, lower_is_better=True)
     dense = [torch.randn(SHAPE).bfloat16() for _ in range(3)]
     for rows in 2, 16, 64:

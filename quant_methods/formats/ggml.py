@@ -5,11 +5,13 @@ A GGUF file is opened into such tensors, and a model that came from one is saved
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from quant_methods.checkpoint.gguf.types import BLOCK_TYPES
+from quant_methods.checkpoint.tensors import from_bits
 from quant_methods.errors import CheckpointError
 from quant_methods.formats.bitfields import Flipped, Joined, Merged, ParitySigns, Picks, Place, Runs, Trits
 from quant_methods.formats.bits import as_bytes
@@ -17,6 +19,10 @@ from quant_methods.formats.reader import Arrays, Blocks, Reader, Tensors, check_
 from quant_methods.formats.tables import E2M1, IQ4
 from quant_methods.weights.layout import Part
 from quant_methods.weights.matrices import Grouped
+
+if TYPE_CHECKING:
+    from quant_methods.formats.ggml_repacking import Moves
+    from quant_methods.weights.packed import PackedWeight
 
 TYPES = {block.name: block for block in BLOCK_TYPES.values()}
 
@@ -149,21 +155,33 @@ class GgmlWeight(Reader):
     def describe(self) -> Part:
         return Part(Grouped(*self.shape, **SPECS[self.block.name].matrix))
 
+    def load(self) -> PackedWeight:
+        from quant_methods.weights.packed import PackedWeight
+
+        if (moves := _moves(self.block.name)) is None:
+            return super().load()
+        weight, tensor = PackedWeight.unfilled(self.layout), self.tensor(self.block.name)
+        for rows in self.row_blocks(weights=1 << 22):
+            blocks = tensor.read_bits(rows).reshape(rows.stop - rows.start, -1, self.block.nbytes)
+            for name, field_moves in moves.items():
+                field_moves.apply(blocks, strips := weight.strips(name, rows.start, rows.stop))
+                self._check(name, strips.numpy())
+        return weight
+
     def decode(self) -> Blocks:
-        wanted, tensor = self.layout.parts[0].fields(), self.tensor(self.block.name)
         for rows in self.row_blocks():
-            blocks = tensor.read_bits(rows).reshape(-1, self.block.nbytes)
-            places = SPECS[self.block.name].places.items()
-            fields = {name: as_bytes(place.get(blocks)).reshape(rows.stop - rows.start, -1) for name, place in places}
-            if self.block.name == "q1_0":  # -d or +d, as code * 2d - d
-                fields["minimums"] = fields["scales"]
-                fields["scales"] = as_bytes(2 * fields["scales"].view(np.float16))
-            for name in fields.keys() & {"scales", "minimums"}:
-                dtype = wanted[name].dtype
-                check_finite(fields[name].view(np.uint16) if dtype == "float16" else fields[name], dtype, tensor.name)
-            if self.block.name == "nvfp4" and fields["scales"].max() > 127:
-                raise CheckpointError(f"{tensor.name} holds negative scales, which NVFP4 does not have")
+            fields = _fields(self.block.name, self.tensor(self.block.name).read_bits(rows))
+            for name, values in fields.items():
+                self._check(name, values)
             yield rows.start, fields
+
+    def _check(self, field: str, values: np.ndarray) -> None:
+        if field not in ("scales", "minimums"):
+            return
+        dtype, name = self.layout.parts[0].sections[field].field.dtype, self.tensor(self.block.name).name
+        check_finite(values.view(np.uint16) if dtype == "float16" else values, dtype, name)
+        if self.block.name == "nvfp4" and values.max() > 127:
+            raise CheckpointError(f"{name} holds negative scales, which NVFP4 does not have")
 
     def encode(self, fields: Arrays) -> Arrays:
         if self.block.name == "q1_0":
@@ -174,3 +192,34 @@ class GgmlWeight(Reader):
             for name, place in SPECS[self.block.name].places.items():
                 place.put(blocks, as_bytes(fields[name][rows]).reshape(len(blocks), -1))
         return {self.block.name: stored}
+
+
+def _fields(type_name: str, rows: np.ndarray) -> Arrays:
+    blocks = rows.reshape(-1, TYPES[type_name].nbytes)
+    fields = {
+        name: as_bytes(place.get(blocks)).reshape(len(rows), -1) for name, place in SPECS[type_name].places.items()
+    }
+    if type_name == "q1_0":  # -d or +d, as code * 2d - d
+        fields["minimums"] = fields["scales"]
+        fields["scales"] = as_bytes(2 * fields["scales"].view(np.float16))
+    return fields
+
+
+@cache
+def _moves(type_name: str) -> dict[str, Moves] | None:
+    """None without the C++ extension, and for the types whose fields take arithmetic."""
+    from quant_methods.kernels import ops
+    from quant_methods.weights.packed import PackedWeight
+
+    if type_name in ("q1_0", "tq1_0") or ops.backend_name("cpu") == "reference":
+        return None
+    from quant_methods.formats.ggml_repacking import learn_moves
+
+    def pack_blocks(blocks: np.ndarray) -> PackedWeight:
+        matrix = Grouped(len(blocks), TYPES[type_name].weights, **SPECS[type_name].matrix)
+        fields = _fields(type_name, blocks).items()
+        return PackedWeight.from_fields(
+            matrix, {name: from_bits(it, matrix.fields()[name].dtype) for name, it in fields}
+        )
+
+    return learn_moves(pack_blocks, TYPES[type_name].nbytes)

@@ -143,9 +143,9 @@ class Reader(StoredWeight):
         tensor = self.tensor(suffix)
         return check_finite(tensor.read_bits(rows), tensor.dtype, tensor.name)
 
-    def row_blocks(self, multiple: int = 32) -> Iterator[slice]:
+    def row_blocks(self, multiple: int = 32, weights: int = BLOCK_WEIGHTS) -> Iterator[slice]:
         rows, columns = self.shape
-        step = round_up(ceil_div(BLOCK_WEIGHTS, columns), multiple)
+        step = round_up(ceil_div(weights, columns), multiple)
         return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
     def misshapen(self, expectation: str) -> CheckpointError:

@@ -12,37 +12,41 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.compiler import is_compiling
+from torch import Tensor, is_autocast_enabled
+from torch._C import _is_tracing
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from quant_methods.kernels import reference
 from quant_methods.kernels.backends import backend
+from quant_methods.kernels.checks import FLOATS, check_operands
 from quant_methods.kernels.reference.experts import ACTIVATIONS
 from quant_methods.weights.layout import Layout
 from quant_methods.weights.packed import PackedWeight, check_bytes
 
 ALWAYS_EXACT = os.environ.get("QX_EXACT", "0").lower() not in ("", "0", "false", "no", "off")
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 DENSE_NATIVE_ROWS = 8  # beyond this, torch's own dense product is as fast
 
 
 def linear(x: Tensor, data: Tensor, layout: Layout, bias: Tensor | None = None, exact: bool = False) -> Tensor:
     """x @ weight.T + bias. Unless `exact`, 16-bit activations may be rounded to int8."""
-    device_type = "cpu" if x.is_cpu else x.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+    trains_bias = bias is not None and bias.requires_grad and torch.is_grad_enabled()
+    if is_direct(x) and not trains_bias and (kernels := backend("cpu")) is not reference:
+        return kernels.linear(x, data, layout, bias, exact or ALWAYS_EXACT)
+    device_type = x.device.type
+    if device_type != "meta" and is_autocast_enabled(device_type):
         x = x.to(torch.get_autocast_dtype(device_type))
-    if bias is not None and bias.requires_grad and torch.is_grad_enabled():
+    if bias is not None and trains_bias:
         return linear(x, data, layout, None, exact) + bias.to(x.dtype)
-    if _needs_dispatcher(x):
-        return torch.ops.qx.linear(x, data, layout.key, bias, exact)
-    _check(x, layout.in_features, data, layout, bias)
-    return backend(device_type).linear(x, data, layout, bias, exact or ALWAYS_EXACT)
+    if not _needs_dispatcher(x):
+        return _linear(x, data, layout.key, bias, exact)
+    op = torch.ops.qx.linear if x.requires_grad and torch.is_grad_enabled() else torch.ops.qx.inference_linear
+    return op(x, data, layout.key, bias, exact)
 
 
 def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, but at the speed of memory for a few 16-bit rows on a CPU, where torch's own is far from it."""
     wants_grad = torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad or bias is not None)
-    plain = x.is_cpu and x.dtype is weight.dtype and x.dtype in FLOATS[:2] and not torch.is_autocast_enabled("cpu")
+    plain = x.is_cpu and x.dtype is weight.dtype and x.dtype in FLOATS[:2] and not is_autocast_enabled("cpu")
     if wants_grad or not plain or type(weight) not in (Tensor, torch.nn.Parameter):
         return torch.nn.functional.linear(x, weight, bias)
     return torch.ops.qx.dense_linear(x, weight, bias) if _needs_dispatcher(x) else _dense_linear(x, weight, bias)
@@ -92,25 +96,28 @@ def backend_name(device: torch.device | str) -> str:
     return backend(torch.device(device).type).name()
 
 
+def is_direct(x: Tensor) -> bool:
+    """Whether it is a plain CPU tensor that torch neither records nor casts."""
+    if is_dynamo_compiling() or type(x) is not Tensor:
+        return False
+    return x.is_cpu and not (x.requires_grad or is_autocast_enabled("cpu") or _is_tracing())
+
+
 def _needs_dispatcher(x: Tensor) -> bool:
-    return is_compiling() or type(x) is not Tensor or x.is_meta or (x.requires_grad and torch.is_grad_enabled())
-
-
-def _check(x: Tensor, width: int, data: Tensor, layout: Layout, bias: Tensor | None = None) -> None:
-    if x.dtype not in FLOATS or not x.ndim or x.shape[-1] != width:
-        raise ValueError(f"expected rows of {width} float32, bfloat16 or float16, got {x.dtype} {list(x.shape)}")
-    check_bytes(data, layout, x)
-    if bias is not None and (
-        bias.shape != (layout.out_features,) or bias.device != x.device or bias.dtype not in FLOATS
-    ):
-        found = f"{bias.dtype} {list(bias.shape)} on {bias.device}"
-        raise ValueError(f"expected a float bias of {layout.out_features} on {x.device}, got {found}")
+    recorded = is_compiling() or _is_tracing() or (x.requires_grad and torch.is_grad_enabled())
+    return recorded or type(x) is not Tensor or x.is_meta
 
 
 def _linear(x: Tensor, data: Tensor, key: str, bias: Tensor | None, exact: bool) -> Tensor:
     layout = Layout.from_key(key)
-    _check(x, layout.in_features, data, layout, bias)
+    check_operands(x, layout.in_features, data, layout, bias)
     return backend(x.device.type).linear(x, data, layout, bias, exact or ALWAYS_EXACT)
+
+
+def _inference_linear(x: Tensor, data: Tensor, key: str, bias: Tensor | None, exact: bool) -> Tensor:
+    if x.is_cpu and (kernels := backend("cpu")) is not reference:
+        return kernels.linear(x, data, Layout.from_key(key), bias, exact or ALWAYS_EXACT)
+    return _linear(x, data, key, bias, exact)
 
 
 def _dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -123,7 +130,7 @@ def _dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _linear_transposed(grad: Tensor, data: Tensor, key: str, exact: bool) -> Tensor:
     layout = Layout.from_key(key)
-    _check(grad, layout.out_features, data, layout)
+    check_operands(grad, layout.out_features, data, layout)
     return backend(grad.device.type).linear_transposed(grad, data, layout, exact or ALWAYS_EXACT)
 
 
@@ -166,11 +173,11 @@ def _run_experts(
         raise ValueError(f"cannot run {len(gate_up)} gate and up and {len(down)} down weights with {activation!r}")
     if x.ndim != 2 or ids.ndim != 2 or len(ids) != len(x) or shares.shape != ids.shape:
         raise ValueError(f"tokens {list(x.shape)}, ids {list(ids.shape)} and weights {list(shares.shape)} disagree")
-    _check(x, gate_up[0].layout.in_features, gate_up[0].data, gate_up[0].layout)
+    check_operands(x, gate_up[0].layout.in_features, gate_up[0].data, gate_up[0].layout)
     return backend(x.device.type).experts(x, ids, shares, gate_up, down, activation, exact or ALWAYS_EXACT)
 
 
-def _declare(schema: str, kernel: Any, fake: Any) -> None:
+def declare(schema: str, kernel: Any, fake: Any) -> None:
     name, _, signature = schema.partition("(")
     torch.library.define(f"qx::{name}", f"({signature}")
     torch.library.impl(f"qx::{name}", "CompositeExplicitAutograd", kernel)
@@ -186,32 +193,34 @@ def _shape(key: str) -> tuple[int, int]:
     return layout.out_features, layout.in_features
 
 
-_declare(
-    "linear(Tensor x, Tensor data, str layout, Tensor? bias, bool exact) -> Tensor",
-    _linear,
-    lambda x, data, key, bias, exact: _rows_like(x, _shape(key)[0]),
-)
-_declare(
+# The second has no backward, whose wrapper in Python would double the cost of a compiled call.
+for _name, _kernel in ("linear", _linear), ("inference_linear", _inference_linear):
+    declare(
+        f"{_name}(Tensor x, Tensor data, str layout, Tensor? bias, bool exact) -> Tensor",
+        _kernel,
+        lambda x, data, key, bias, exact: _rows_like(x, _shape(key)[0]),
+    )
+declare(
     "dense_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
     _dense_linear,
     lambda x, weight, bias: _rows_like(x, weight.shape[0]),
 )
-_declare(
+declare(
     "linear_transposed(Tensor grad, Tensor data, str layout, bool exact) -> Tensor",
     _linear_transposed,
     lambda grad, data, key, exact: _rows_like(grad, _shape(key)[1]),
 )
-_declare(
+declare(
     "lookup(Tensor ids, Tensor data, str layout, ScalarType dtype) -> Tensor",
     _lookup,
     lambda ids, data, key, dtype: ids.new_empty(*ids.shape, _shape(key)[1], dtype=dtype),
 )
-_declare(
+declare(
     "dequantize(Tensor data, str layout, ScalarType dtype) -> Tensor",
     _dequantize,
     lambda data, key, dtype: data.new_empty(_shape(key), dtype=dtype),
 )
-_declare(
+declare(
     "experts(Tensor x, Tensor ids, Tensor shares, Tensor[] data, str layouts, int count, str activation, bool exact)"
     " -> Tensor",
     _experts,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quant_methods.weights import cuts
-from quant_methods.weights.layout import Layout, Part
+from quant_methods.weights.layout import ALIGNMENT, Layout, Part
 from quant_methods.weights.matrices import Dense, Field, Grouped, Matrix, ceil_div, require, round_up
 from quant_methods.weights.packing import pack, unpack
 
@@ -42,6 +42,15 @@ class PackedWeight:
         # Weights outlive the inference mode that a caller may load them in.
         with torch.inference_mode(False):
             return PackedWeight(layout, torch.zeros(layout.nbytes, dtype=torch.uint8, device=device))
+
+    @staticmethod
+    def unfilled(layout: Layout) -> PackedWeight:
+        """For a caller that will write every field. Only the gaps between them are cleared."""
+        with torch.inference_mode(False):
+            weight = PackedWeight(layout, torch.empty(layout.nbytes, dtype=torch.uint8, device="cpu"))
+        for field, offset in weight.part.sections.values():
+            weight.data[offset + field.nbytes : offset + round_up(field.nbytes, ALIGNMENT)] = 0
+        return weight
 
     @staticmethod
     def from_fields(part: Part | Matrix, fields: Mapping[str, Tensor]) -> PackedWeight:
@@ -97,7 +106,7 @@ class PackedWeight:
             fits = values.shape[1:] == field.shape[1:] and stop <= field.shape[0] and (whole or ends)
             if not fits or values.dtype != getattr(torch, field.dtype):
                 raise ValueError(f"{values.dtype} {list(values.shape)} at row {first_row} does not fit {name}: {field}")
-            pack(field, values, self._strips(name, start, stop))
+            pack(field, values, self.strips(name, start, stop))
 
     def read(self, rows: slice = slice(None)) -> Fields:
         """The logical fields of some of the matrix's rows, and the shared ones. Some may be views."""
@@ -109,7 +118,7 @@ class PackedWeight:
             return unpack(field, self.section(name))
         start, stop = (row // _rows_per_entry(field) for row in rows.indices(self.part.matrix.rows)[:2])
         skipped = start % field.strip
-        return unpack(field, self._strips(name, start, stop))[skipped : skipped + stop - start]
+        return unpack(field, self.strips(name, start, stop))[skipped : skipped + stop - start]
 
     def cut_rows(self, start: int, stop: int) -> PackedWeight:
         """A copy that gives only these outputs."""
@@ -149,7 +158,8 @@ class PackedWeight:
                 target.write(_columns_of(source.read(rows), source.part, target.part, first), rows.start)
         return result
 
-    def _strips(self, name: str, start: int, stop: int) -> Tensor:
+    def strips(self, name: str, start: int, stop: int) -> Tensor:
+        """A view of the packed bytes that hold these entries of a field's first axis."""
         field = self.part.sections[name].field
         first, last = start // field.strip, ceil_div(stop, field.strip)
         return self.section(name)[first * field.strip_nbytes : last * field.strip_nbytes]

@@ -10,6 +10,7 @@ from quant_methods.checkpoint.gguf import read_header
 from quant_methods.errors import CheckpointError
 from quant_methods.formats import find_weights
 from quant_methods.formats.ggml import TYPES
+from quant_methods.formats.reader import Reader
 from tests.corpus import corpus_folder, expected
 from tests.formats.helpers import in_memory, read_layer
 
@@ -59,3 +60,10 @@ def test_scales_that_are_not_finite_are_refused(name):
 def test_a_newer_format_version_is_refused():
     with pytest.raises(CheckpointError, match="format_version 2, which needs a newer qx"):
         read_layer({"q4_0": blocks_of("q4_0")}, QX_FORMAT | {"format_version": 2})
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_repacking_natively_gives_the_bytes_of_the_plain_way(name):
+    blocks = blocks_of(name).view(16, -1)[torch.randint(16, (37, 3))].flatten(1)
+    stored = find_weights(in_memory({f"layer.{name}": blocks}, QX_FORMAT))["layer"]
+    assert torch.equal(stored.load().data, Reader.load(stored).data)

@@ -56,6 +56,15 @@ def test_rows_and_transposed_products_match_the_reference(kind):
     assert relative_error(ops.linear_transposed(grad.bfloat16(), weight.data, weight.layout), grad @ dense) < 0.01
 
 
+@each_path
+def test_many_rows_keep_the_contract_on_the_path_for_amx(kind, monkeypatch):
+    weight, dense = sample(kind)
+    x, bias = torch.randn(cpu.AMX_ROWS, dense.shape[1]).bfloat16(), torch.randn(len(dense)).bfloat16()
+    monkeypatch.setattr(cpu, "HAS_AMX", True)
+    monkeypatch.delattr(cpu._native, "linear")
+    assert relative_error(linear(x, weight, bias), x.float() @ dense.T + bias) < 0.01
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_cuts_of_random_fusions(seed, two_threads):
     rng = random.Random(seed)

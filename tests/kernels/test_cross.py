@@ -9,6 +9,8 @@ import torch
 
 from quant_methods.kernels import cpu, reference
 from quant_methods.kernels.cpu.plan import describe
+from quant_methods.weights.matrices import GRIDS
+from quant_methods.weights.tables import grid_nibbles
 from tests.corpus import relative_error
 from tests.kernels.contract import check_contract
 from tests.kernels.weights import kinds, random_weight
@@ -48,11 +50,12 @@ def run(request, tmp_path_factory):
 @pytest.mark.parametrize("kind", KINDS)
 def test_products_keep_the_numerical_contract(run, kind):
     weight = random_weight(KINDS[kind])
+    described = describe(weight.part, 0, 0) | ({"grid": grid_nibbles(kind)[0]} if kind in GRIDS else {})
 
     def linear(x, exact):
         inputs = x.float() if exact else x
         out = inputs.new_empty(len(x), weight.layout.out_features)
-        return run(out, **describe(weight.part, 0, 0), data=weight.data, x_rows=len(x), x=inputs).to(x.dtype)
+        return run(out, **described, data=weight.data, x_rows=len(x), x=inputs).to(x.dtype)
 
     check_contract(weight, reference.dequantize(weight.data, weight.layout, torch.float32), linear)
 

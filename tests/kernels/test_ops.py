@@ -28,7 +28,9 @@ def test_schemas_fakes_and_gradients_are_consistent():
         torch.ops.qx.experts: (x.detach().view(6, 256), *routing, [DATA, down.data], keys, 1, "gelu", False),
     }
     for op, arguments in calls.items():
-        torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_autograd_registration", "test_faketensor"))
+        torch.library.opcheck(
+            op, arguments, test_utils=("test_schema", "test_autograd_registration", "test_faketensor")
+        )
 
 
 def test_gradients_match_the_dense_layers():

@@ -16,9 +16,9 @@ from transformers.integrations import moe
 from quant_methods.errors import CheckpointError
 from quant_methods.kernels import ops
 from quant_methods.weights.packed import PackedWeight
-from qx.transformers.modules import PackedLinear
+from qx.transformers.modules import only_multiplies
 
-_ACTIVATIONS = {
+ACTIVATIONS: dict[object, str] = {
     nn.SiLU: "silu",
     ACT2CLS["silu"]: "silu",
     ACT2CLS["gelu"]: "gelu",
@@ -56,7 +56,7 @@ class SplitExperts(nn.Module):
             used = chosen.tolist()
         if self.activation and used and used[0] >= 0 and used[-1] < self.count:
             layers = [layer for index in used for layer in self._modules[str(index)]._modules.values()]
-            if all(_is_plain(layer) for layer in layers):
+            if all(only_multiplies(layer) for layer in layers):
                 weights = [PackedWeight(layer.layout, layer._parameters["packed"]) for layer in layers]
                 gate_up = [weight for position, weight in enumerate(weights) if position % 3 != 2]
                 return ops.experts(x, ids, top_k_weights, gate_up, weights[2::3], self.activation, layers[0].exact)
@@ -105,15 +105,6 @@ def _shapes_are_fixed(x: torch.Tensor) -> bool:
     return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def _is_plain(layer: Any) -> bool:
-    """Whether calling it would do nothing but multiply: no adapter, bias, hook or offloading is in the way."""
-    return (
-        type(layer) is PackedLinear
-        and layer._parameters["bias"] is None
-        and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__)
-    )
-
-
 @cache
 def _split_class(stacked_class: type[nn.Module]) -> type[SplitExperts]:
     return type(f"Split{stacked_class.__name__}", (SplitExperts, stacked_class), {"stacked_class": stacked_class})
@@ -159,6 +150,6 @@ def split(module: Any, projections: tuple[str, str, str]) -> None:
         delattr(module, name)
     is_usual = module.has_gate and module.is_concatenated and not module.has_bias
     plain_gate = is_usual and type(module)._apply_gate is moe._default_apply_gate
-    module.count, module.activation = count, _ACTIVATIONS.get(type(module.act_fn)) if plain_gate else None
+    module.count, module.activation = count, ACTIVATIONS.get(type(module.act_fn)) if plain_gate else None
     module.__class__ = _split_class(module.__class__)
     module._is_hf_initialized = True  # the model's initializer would look for the stacked parameters

@@ -134,6 +134,15 @@ class DenseLinear(nn.Linear):
         return ops.dense_linear(input, weight, self.bias)
 
 
+def only_multiplies(layer: Any) -> bool:
+    """Whether calling it would do nothing but multiply: no adapter, bias, hook or offloading is in the way."""
+    return (
+        type(layer) is PackedLinear
+        and layer._parameters["bias"] is None
+        and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__)
+    )
+
+
 def _torch_backward_is_slow(weight: torch.Tensor) -> bool:
     """Without 16-bit instructions, torch's `grad @ weight` takes 40 times as long as qx's."""
     if torch.compiler.is_compiling() or type(weight) is not nn.Parameter:

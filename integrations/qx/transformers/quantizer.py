@@ -6,6 +6,8 @@ import logging
 from collections import Counter
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -43,6 +45,11 @@ class Load:
 current_load: ContextVar[Load | None] = ContextVar("current_load", default=None)
 
 
+def _shortcuts() -> ModuleType | None:
+    """None without the C++ extension, which that module imports."""
+    return None if ops.backend_name("cpu") == "reference" else import_module("qx.transformers.shortcuts")
+
+
 @register_quantizer("qx")
 class QxQuantizer(HfQuantizer):
     quantization_config: QxConfig
@@ -76,6 +83,8 @@ class QxQuantizer(HfQuantizer):
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.__class__ = DenseLinear
+        if not self.quantization_config.exact and (shortcuts := _shortcuts()):
+            shortcuts.add_shortcuts(model)
         if logger.parent is not None and logger.parent.isEnabledFor(logging.WARNING):
             logger.info(self.describe(model))
         return model
@@ -105,6 +114,8 @@ class QxQuantizer(HfQuantizer):
         parallel.refuse_if_sharded(model, "dequantizing")
         refuse_if_offloaded(model, "dequantizing")
         refuse_if_adapted(model)
+        if shortcuts := _shortcuts():
+            shortcuts.remove_shortcuts(model)
         dense: dict[int, nn.Parameter] = {}
         holders = [(module, id(module.packed)) for module in model.modules() if isinstance(module, PackedModule)]
         for module, packed in holders:

@@ -38,7 +38,7 @@ def _read_deinterleaved(tensor: StoredTensor, heads: int, size: int, rows: slice
     start, stop, _ = rows.indices(tensor.shape[0])
     first = start - start % size
     whole_heads = tensor.read(slice(first, stop + -stop % size))
-    return whole_heads[stored_rows(torch.arange(start, stop, device="cpu"), heads, size) - first]
+    return whole_heads.index_select(0, stored_rows(torch.arange(start, stop, device="cpu"), heads, size) - first)
 
 
 def _read_minus_one(tensor: StoredTensor, rows: slice) -> torch.Tensor:

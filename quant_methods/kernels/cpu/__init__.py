@@ -1,22 +1,21 @@
-"""The back end in C++. Its callers have checked shapes, dtypes and devices; this makes inputs contiguous."""
+"""The back end in C++."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor, get_num_threads
 
 from quant_methods.kernels import reference
+from quant_methods.kernels.checks import check_operands
 from quant_methods.kernels.cpu import _native
-from quant_methods.kernels.cpu.plan import DTYPES, plan_of
+from quant_methods.kernels.cpu.plan import ACTIVATIONS, DTYPES, plan_of
 from quant_methods.kernels.reference.decode import decode as reference_decode
-from quant_methods.kernels.reference.experts import ACTIVATIONS
 from quant_methods.weights.layout import Layout
 from quant_methods.weights.matrices import Grouped, Trellis, round_up
-from quant_methods.weights.packed import PackedWeight, check_bytes
+from quant_methods.weights.packed import PackedWeight
 
 __all__ = ["dequantize", "experts", "linear", "linear_transposed", "lookup", "name"]
 
@@ -34,27 +33,30 @@ def best_isa(cap: str) -> int:
 
 
 isa = best_isa(os.environ.get("QX_CPU_ISA", "").lower())
+# For many rows, decoded blocks go to torch's bfloat16 product, which runs on AMX, unless QX_CPU_ISA is set.
+HAS_AMX = torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx() and not os.environ.get("QX_CPU_ISA")
+AMX_ROWS = 256
 
 
 def name() -> str:
     return ISAS[isa]
 
 
+def suits_amx(x: Tensor) -> bool:
+    return x.dtype is torch.bfloat16 and x.ndim > 1 and x.numel() >= AMX_ROWS * x.shape[-1]
+
+
 def linear(x: Tensor, data: Tensor, layout: Layout, bias: Tensor | None, exact: bool) -> Tensor:
-    plan, width = plan_of(layout.key), layout.out_features
-    if plan is None:
-        return reference.linear(x, data, layout, bias)
-    x = x.contiguous()
-    shape = [*x.shape]
-    shape[-1] = width
-    out = x.new_empty(*shape)
-    bias_dtype = bias_address = 0
-    if bias is not None:
-        bias = bias.contiguous()
-        bias_dtype, bias_address = CODES[bias.dtype], bias.data_ptr()
-    product = plan, data.data_ptr(), x.data_ptr(), out.numel() // width, bias_address, out.data_ptr(), width
-    _native.multiply(isa, get_num_threads(), CODES[x.dtype], exact, bias_dtype, product)
-    return out
+    plan = plan_of(layout.key)
+    on_amx = HAS_AMX and suits_amx(x) and not exact
+    if plan is None or on_amx:
+        check_operands(x, layout.in_features, data, layout, bias)
+        return reference.linear(x, data, layout, bias, exact, _decode, x.dtype if on_amx else torch.float32)
+    try:
+        return _native.linear(isa, get_num_threads(), plan, data, x, bias, exact)
+    except ValueError:  # the C++ checks faster, and this explains better
+        check_operands(x, layout.in_features, data, layout, bias)
+        raise
 
 
 def linear_transposed(grad: Tensor, data: Tensor, layout: Layout, exact: bool) -> Tensor:
@@ -71,10 +73,8 @@ def lookup(ids: Tensor, data: Tensor, layout: Layout, dtype: torch.dtype) -> Ten
     bare = len(layout.parts) == 1 and not (part.transforms_input or part.transforms_output or part.permuted)
     if not bare or not isinstance(part.matrix, Grouped | Trellis) or dtype not in CODES:
         return reference.lookup(ids, data, layout, dtype, _decode)
-    ids = ids.long().contiguous()
     out = data.new_empty((*ids.shape, layout.in_features), dtype=dtype)
-    addresses = data.data_ptr(), ids.data_ptr(), ids.numel(), out.data_ptr()
-    _native.lookup(isa, get_num_threads(), CODES[dtype], plan_of(layout.key), *addresses)
+    _native.lookup(isa, get_num_threads(), plan_of(layout.key), data, ids.long(), out)
     return out
 
 
@@ -87,45 +87,14 @@ def experts(
     activation: str,
     exact: bool,
 ) -> Tensor:
-    """Tokens are sorted by expert, and all experts then share two calls."""
-    slots_of: dict[int, list[int]] = {}
-    for slot, expert in enumerate(expert_ids.reshape(-1).tolist()):
-        if 0 <= expert < len(down):
-            slots_of.setdefault(expert, []).append(slot)
-    total = x.new_zeros((len(x), down[0].layout.out_features), dtype=torch.float32)
-    if not slots_of:
-        return total.to(x.dtype)
-    slots = torch.tensor([slot for found in slots_of.values() for slot in found], device="cpu")
-    tokens, counts = slots // expert_ids.shape[1], [len(found) for found in slots_of.values()]
-    pieces, inner = len(gate_up) // len(down), down[0].layout.in_features
+    pieces = len(gate_up) // len(down)
 
-    chosen = [gate_up[pieces * expert : pieces * expert + pieces] for expert in slots_of]
-    gate, up = _multiply_runs(x.index_select(0, tokens), counts, chosen, 2 * inner, exact).chunk(2, 1)
-    chosen = [down[expert : expert + 1] for expert in slots_of]
-    outputs = _multiply_runs(ACTIVATIONS[activation](gate) * up, counts, chosen, total.shape[1], exact)
-    shares = expert_weights.reshape(-1, 1).index_select(0, slots).float()
-    return total.index_add_(0, tokens, outputs * shares).to(x.dtype)
+    def weights_of(expert: int) -> tuple[object, ...]:
+        weights = *gate_up[pieces * expert : pieces * expert + pieces], down[expert]
+        return tuple([each for weight in weights for each in (plan_of(weight.layout.key), weight.data)])
 
-
-def _multiply_runs(
-    x: Tensor, counts: list[int], weights: list[Sequence[PackedWeight]], width: int, exact: bool
-) -> Tensor:
-    """Multiply each run of rows by its own weights, whose outputs lie side by side."""
-    x, products = x.contiguous(), []
-    out = x.new_empty((len(x), width))
-    x_address, out_address, columns, size = x.data_ptr(), out.data_ptr(), x.shape[1], x.itemsize
-    for first, count, pieces in zip(accumulate(counts, initial=0), counts, weights, strict=False):
-        for index, weight in enumerate(pieces):
-            layout, data = weight.layout, weight.data
-            if (layout.in_features, layout.out_features * len(pieces)) != (columns, width):
-                raise ValueError(f"an expert of {layout.out_features} x {layout.in_features} differs from the first")
-            check_bytes(data, layout, x)
-            source, target = x_address + first * columns * size, first * width + index * layout.out_features
-            products.append(
-                (plan_of(layout.key), data.data_ptr(), source, count, 0, out_address + target * size, width)
-            )
-    _native.multiply(isa, get_num_threads(), CODES[x.dtype], exact, 0, *products)
-    return out
+    routing = expert_ids.long(), expert_weights, len(down)
+    return _native.experts(isa, get_num_threads(), x, *routing, weights_of, ACTIVATIONS[activation], exact)
 
 
 def _decode(weight: PackedWeight, rows: slice, dtype: torch.dtype) -> Tensor:
@@ -134,6 +103,5 @@ def _decode(weight: PackedWeight, rows: slice, dtype: torch.dtype) -> Tensor:
         return reference_decode(weight, rows, dtype)
     first = rows.start - rows.start % 32
     out = weight.data.new_empty((matrix.columns, round_up(rows.stop - first, 32)), dtype=dtype)
-    place = weight.data.data_ptr(), first, rows.stop - first, out.data_ptr()
-    _native.decode(isa, get_num_threads(), CODES[dtype], plan_of(weight.layout.key), *place)
+    _native.decode(isa, get_num_threads(), plan_of(weight.layout.key), weight.data, first, rows.stop - first, out)
     return out.T[rows.start - first : rows.stop - first]

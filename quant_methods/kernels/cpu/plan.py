@@ -6,12 +6,15 @@ import struct
 from functools import cache
 from typing import Any
 
+from torch import Tensor
+
 from quant_methods.kernels.cpu import _native
 from quant_methods.weights.layout import Layout, Part
 from quant_methods.weights.matrices import CHUNK, CODEBOOKS, FLOAT8_TABLES, GRIDS, Dense, Grouped, RowTrellis, Trellis
 from quant_methods.weights.tables import as_int8, grid_nibbles
 
 DTYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e8m0fnu")
+ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2}
 CODECS = (*range(1, 9), "ternary", "table", *GRIDS, *FLOAT8_TABLES, *CODEBOOKS, "dense")
 COPIED = ("in_start", "in_features", "out_start", "out_features", "rotation_rounds", "rotation_span")
 COPIED_TRANSFORMS = ("input_hadamard", "mix_order", "output_hadamard")
@@ -28,7 +31,7 @@ def plan_of(key: str) -> object | None:
     for part, offset in zip(layout.parts, layout.offsets, strict=True):
         descriptions.append(describe(part, offset, first_output))
         first_output += part.out_features
-    return _native.plan(tuple(descriptions))
+    return _native.plan(tuple(descriptions), layout.nbytes)
 
 
 def describe(part: Part, offset: int, first_output: int) -> dict[str, Any]:
@@ -41,7 +44,7 @@ def describe(part: Part, offset: int, first_output: int) -> dict[str, Any]:
     described |= {name: getattr(part, name) for name in (*COPIED, *COPIED_TRANSFORMS)}
     for name in "input_scale_dtype", "angle_dtype", "output_scale_dtype":
         described[name] = DTYPES.index(getattr(part, name) or "float32")
-    described |= {"rows": matrix.rows, "columns": matrix.columns, "grid": b"", **_table((0.0,) * 16)}
+    described |= {"rows": matrix.rows, "columns": matrix.columns, "grid": 0, "short_grid": 0, **_table((0.0,) * 16)}
     if isinstance(matrix, Dense):
         return described | {"codec": CODECS.index("dense"), "dtype": DTYPES.index(matrix.dtype)}
     if isinstance(matrix, Trellis):
@@ -71,9 +74,17 @@ def _describe_codes(matrix: Grouped) -> dict[str, Any]:
     if isinstance(matrix.table, tuple):
         return {"codec": CODECS.index("table"), **_table(matrix.table)}
     if matrix.grid:
-        entries, table = grid_nibbles(str(matrix.table))
-        return {"codec": CODECS.index(matrix.table), "grid": entries.numpy().tobytes(), **_table(table)}
+        entries, shorts, table = _grid(str(matrix.table))
+        addresses = {"grid": entries.data_ptr(), "short_grid": shorts.data_ptr()}
+        return {"codec": CODECS.index(matrix.table), **addresses, **_table(table)}
     return {"codec": CODECS.index(matrix.table or ("ternary" if matrix.ternary else matrix.bits))}
+
+
+@cache  # which also keeps the tensors alive
+def _grid(name: str) -> tuple[Tensor, Tensor, tuple[float, ...]]:
+    entries, table = grid_nibbles(name)
+    fold = 4 if name.startswith("iq3") else 2
+    return entries, ((entries & 0xFFFF) | entries >> 16 << fold).short(), table
 
 
 def _table(values: tuple[float, ...]) -> dict[str, Any]:

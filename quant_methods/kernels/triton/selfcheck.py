@@ -60,7 +60,7 @@ def _fault(kernel: Callable[..., Tensor], oracle: Callable[..., Tensor], argumen
         return f"could not run ({type(error).__name__}: {error})"
     # A server may warm up on random bytes, whose values need not be finite.
     finite = wanted.isfinite()
-    size, error = (values.where(finite, 0).double().norm().item() for values in (wanted, actual - wanted))
-    if error <= TOLERANCES.get(wanted.dtype, TOLERANCES[torch.float32]) * size:
+    size, distance = (values.where(finite, 0).double().norm().item() for values in (wanted, actual - wanted))
+    if distance <= TOLERANCES.get(wanted.dtype, TOLERANCES[torch.float32]) * size:
         return None
-    return f"is off by {error:.3g} in {wanted.dtype} values of norm {size:.3g}"
+    return f"is off by {distance:.3g} in {wanted.dtype} values of norm {size:.3g}"

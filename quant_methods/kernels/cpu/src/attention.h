@@ -1,19 +1,11 @@
 // Attention on 16-bit tensors, in float32. Query heads that share a key head share each load of it.
 #pragma once
-#include "floats.h"
+#include "activations.h"
 
 namespace qx {
 namespace {
 
 constexpr float MINUS_INFINITY = -__builtin_inff();
-
-// For x <= 0.
-INLINE F32 exponential(F32 x) {
-  const I32 power = to_integer(x * 1.44269504f);
-  const F32 t = x - to_float((U32)power) * 0.693359375f + to_float((U32)power) * 2.12194440e-4f;
-  const F32 series = 1 + t * (1 + t * (0.5f + t * (1.f / 6 + t * (1.f / 24 + t * (1.f / 120 + t * (1.f / 720))))));
-  return x < -80 ? F32{} : series * (F32)((U32)(power + 127) << 23);
-}
 
 // Lane i of the result is the sum of vector i % 4.
 INLINE F32 sum_each_of_four(const F32* vectors) {
@@ -43,14 +35,16 @@ INLINE int64_t score_stride(const Attention& a) { return round_up(a.keys, 16) + 
 INLINE int64_t attention_floats(const Attention& a) { return 4 * (a.width + score_stride(a)); }
 
 // Rows `first` to `first + ROWS` of one key head's queries, which are counted by position and then by head.
-template <int DTYPE, int ROWS> void attend(const Attention& a, int64_t batch, int64_t key_head, int64_t first, float* buffer) {
+template <int DTYPE, int ROWS>
+void attend(const Attention& a, int64_t batch, int64_t key_head, int64_t first, float* buffer) {
   const int64_t group = a.heads / a.key_heads, width = a.width, stride = score_stride(a);
   float *const queries = buffer, *const scores = buffer + ROWS * width;
   const uint8_t* masks[ROWS];
   uint8_t* outs[ROWS];
   int64_t limits[ROWS], begin = a.keys, end = 0;
   for (int row = 0; row < ROWS; row++) {
-    const int64_t index = min(first + row, a.queries * group - 1), position = index / group, head = key_head * group + index % group;
+    const int64_t index = min(first + row, a.queries * group - 1), position = index / group,
+                  head = key_head * group + index % group;
     read_floats(queries + row * width, a.query.at(batch, head, position), DTYPE, width);
     outs[row] = a.out + 2 * ((batch * a.queries + position) * a.heads + head) * width;
     masks[row] = a.mask.data ? a.mask.at(batch, head, position) : nullptr;
@@ -65,9 +59,9 @@ template <int DTYPE, int ROWS> void attend(const Attention& a, int64_t batch, in
     const uint8_t* key = a.key.at(batch, key_head, begin + i);
     F32 sums[4] = {};
     for (int column = 0; column < width; column += 16) UNROLL for (int j = 0; j < 16; j += LANES) {
-      const F32 values = load_floats(key, column + j, DTYPE);
-      UNROLL for (int row = 0; row < ROWS; row++) sums[row] += values * load<F32>(queries + row * width + column + j);
-    }
+        const F32 values = load_floats(key, column + j, DTYPE);
+        UNROLL for (int row = 0; row < ROWS; row++) sums[row] += values * load<F32>(queries + row * width + column + j);
+      }
     const F32 dots = sum_each_of_four(sums) * a.scale;
     UNROLL for (int row = 0; row < ROWS; row++) scores[row * stride + i] = dots[row];
   }
@@ -83,11 +77,11 @@ template <int DTYPE, int ROWS> void attend(const Attention& a, int64_t batch, in
     F32 sums[ROWS][16 / LANES] = {};
     const uint8_t* value = a.value.at(batch, key_head, begin);
     for (int i = 0; i < count; i++, value += a.value.position) UNROLL for (int v = 0; v < 16 / LANES; v++) {
-      const F32 values = load_floats(value, column + v * LANES, DTYPE);
-      UNROLL for (int row = 0; row < ROWS; row++) sums[row][v] += values * scores[row * stride + i];
-    }
+        const F32 values = load_floats(value, column + v * LANES, DTYPE);
+        UNROLL for (int row = 0; row < ROWS; row++) sums[row][v] += values * scores[row * stride + i];
+      }
     UNROLL for (int row = 0; row < ROWS; row++) UNROLL for (int v = 0; v < 16 / LANES; v++)
-      store_floats(outs[row], column + v * LANES, DTYPE, sums[row][v] * factors[row]);
+        store_floats(outs[row], column + v * LANES, DTYPE, sums[row][v] * factors[row]);
   }
 }
 

@@ -34,10 +34,12 @@ INLINE void dense_block(Weight weight, int first_output, const float* x, int64_t
   }
 }
 
-template <int DTYPE> void multiply_dense_as(Weight weight, int tile, const float* x, int64_t stride, int rows, float* out) {
+template <int DTYPE>
+void multiply_dense_as(Weight weight, int tile, const float* x, int64_t stride, int rows, float* out) {
   for (int i = 0; i < TILE; i += 4) {
     int row = 0;
-    for (; row + 2 <= rows; row += 2) dense_block<DTYPE, 4, 2>(weight, tile * TILE + i, x + row * stride, stride, out + row * TILE + i);
+    for (; row + 2 <= rows; row += 2)
+      dense_block<DTYPE, 4, 2>(weight, tile * TILE + i, x + row * stride, stride, out + row * TILE + i);
     if (row < rows) dense_block<DTYPE, 4, 1>(weight, tile * TILE + i, x + row * stride, stride, out + row * TILE + i);
   }
 }

@@ -8,15 +8,22 @@ namespace {
 constexpr int STRIP = 16, CHUNK = 32, WORD_ROW = 4 * STRIP;  // WORD_ROW: bytes of one word of each of a strip's rows
 constexpr int TILE = 32;                                     // outputs that one call of a kernel computes
 constexpr int STRIP_VECTORS = STRIP / LANES, TILE_VECTORS = TILE / LANES;
-constexpr int PREFETCH_BYTES = 2048;
+constexpr int PREFETCH_BYTES = 4096;
 
 INLINE int chunks_of(const Part& part) { return ceil_div(part.columns, CHUNK); }
 // A matrix with an odd number of strips repeats its last one to fill the tile.
 INLINE int strip_of(const Part& part, int tile, int half) { return min(2 * tile + half, (part.rows - 1) / STRIP); }
 INLINE int size_of(int dtype) { return dtype == FLOAT32 ? 4 : dtype <= FLOAT16 ? 2 : 1; }
 
-INLINE void prefetch(const uint8_t* from, int bytes) {
-  UNROLL for (int line = 0; line < bytes; line += 64) __builtin_prefetch(from + line);
+// Into the level-2 cache, which can wait for many more lines at once than the level-1 cache can.
+INLINE void prefetch(const uint8_t* from, int bytes = 1) {
+  UNROLL for (int line = 0; line < bytes; line += 64) __builtin_prefetch(from + line, 0, 2);
+}
+
+// A tile's two strips are read side by side, so what follows the end of one is the start of the strip after next.
+INLINE void prefetch_ahead(const uint8_t* strip, int64_t stride, int64_t offset, int bytes) {
+  offset += PREFETCH_BYTES;
+  prefetch(strip + offset + (offset < stride ? 0 : stride), bytes);
 }
 
 // Moves the e4m3 value in the top byte of each 16 bits to where it reads as a float16 256 times too small.

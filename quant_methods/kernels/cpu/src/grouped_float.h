@@ -14,8 +14,8 @@ template <Meaning MEANING> INLINE void quad_values(const Part& part, U32 quad, F
     split_halves(quad << 8 & 0xFF00FF00, values[0], values[2]);
     split_halves(quad & 0xFF00FF00, values[1], values[3]);
   } else {
-    UNROLL for (int j = 0; j < 4; j++)
-      values[j] = MEANING == NIBBLE ? look_up(part.table, quad >> 8 * j) : to_float(quad >> 8 * j & 0xFF);
+    UNROLL for (int j = 0; j < 4; j++) values[j] =
+        MEANING == NIBBLE ? look_up(part.table, quad >> 8 * j) : to_float(quad >> 8 * j & 0xFF);
   }
 }
 
@@ -61,7 +61,7 @@ template <class Codec> void decode_grouped(Weight weight, int tile, int first_ch
           F32 values[4];
           quad_values<Codec::MEANING>(*weight.part, quads[quad], values);
           UNROLL for (int j = 0; j < 4; j++)
-            store(panel + (chunk * CHUNK + 4 * quad + j) * TILE + half * STRIP + lane, values[j]);
+              store(panel + (chunk * CHUNK + 4 * quad + j) * TILE + half * STRIP + lane, values[j]);
         }
       }
     }

@@ -7,20 +7,42 @@ namespace qx {
 
 // Each enum follows the order of the names in plan.py.
 enum Dtype { FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E4M3, FLOAT8_E8M0 };
+enum Activation { SILU, GELU, GELU_TANH };
 enum Codec {
-  PLANES_1, PLANES_2, PLANES_3, PLANES_4, PLANES_5, PLANES_6, PLANES_7, PLANES_8, TERNARY,
-  TABLE, IQ1_S, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, E4M3, E5M2,
-  TRELLIS_3INST, TRELLIS_MCG, TRELLIS_MUL1, DENSE,
+  PLANES_1,
+  PLANES_2,
+  PLANES_3,
+  PLANES_4,
+  PLANES_5,
+  PLANES_6,
+  PLANES_7,
+  PLANES_8,
+  TERNARY,
+  TABLE,
+  IQ1_S,
+  IQ2_XXS,
+  IQ2_XS,
+  IQ2_S,
+  IQ3_XXS,
+  IQ3_S,
+  E4M3,
+  E5M2,
+  TRELLIS_3INST,
+  TRELLIS_MCG,
+  TRELLIS_MUL1,
+  DENSE,
 };
 
-#define QX_SECTIONS(X)                                                                                        \
-  X(codes) X(high_codes) X(signs) X(scales) X(subscales) X(zeros) X(minimums) X(subminimums) X(groups)        \
-  X(tiles) X(values) X(input_scales) X(pairs) X(angles) X(mix) X(order) X(output_scales)
-#define QX_INTEGERS(X)                                                                                        \
-  X(codec) X(rows) X(columns) X(in_start) X(in_features) X(out_start) X(out_features) X(first_output)         \
-  X(dtype) X(group_size) X(group_count) X(span_shift) X(subscale_bits) X(zero_bits) X(half_bits) X(step)      \
-  X(input_scale_dtype) X(rotation_rounds) X(rotation_span) X(angle_dtype) X(input_hadamard) X(mix_order)      \
-  X(output_hadamard) X(output_scale_dtype)
+#define QX_SECTIONS(X)                                                                                           \
+  X(codes)                                                                                                       \
+  X(high_codes) X(signs) X(scales) X(subscales) X(zeros) X(minimums) X(subminimums) X(groups) X(tiles) X(values) \
+      X(input_scales) X(pairs) X(angles) X(mix) X(order) X(output_scales)
+#define QX_INTEGERS(X)                                                                                              \
+  X(codec)                                                                                                          \
+  X(rows) X(columns) X(in_start) X(in_features) X(out_start) X(out_features) X(first_output) X(dtype) X(group_size) \
+      X(group_count) X(span_shift) X(subscale_bits) X(zero_bits) X(half_bits) X(step) X(input_scale_dtype)          \
+          X(rotation_rounds) X(rotation_span) X(angle_dtype) X(input_hadamard) X(mix_order) X(output_hadamard)      \
+              X(output_scale_dtype)
 #define QX_FLOATS(X) X(zero) X(subscale_step) X(subscale_base) X(table_unit)
 
 struct Section {
@@ -43,6 +65,7 @@ struct Part {
   float table[16];
   int8_t rounded_table[16];  // times table_unit
   const int32_t* grid;
+  const uint16_t* short_grid;  // the same entries, each with its upper half moved into the gaps of its lower
 };
 
 struct Weight {
@@ -53,14 +76,16 @@ struct Weight {
   }
 };
 
-// out[:, first_output : first_output + out_features] = x @ weight.T + bias
+// out[:, first_output : first_output + out_features] = (x * activation(gates)) @ weight.T + bias. Strides count values.
 struct Product {
   Weight weight;
   const uint8_t* x;
-  int64_t rows;
-  const uint8_t* bias;  // of the whole layer, or null
+  int64_t x_stride, rows;
   uint8_t* out;
-  int64_t out_stride;  // in values
+  int64_t out_stride;
+  const uint8_t* bias = nullptr;   // of the whole layer
+  const uint8_t* gates = nullptr;  // laid out like x
+  int activation = SILU;
 };
 
 // A tensor of [batch, head, position, contiguous], with strides in bytes.
@@ -79,9 +104,34 @@ struct Attention {
   float scale;
 };
 
+// Each row divided by its root mean square, times the weight.
+struct Norm {
+  const uint8_t *x, *weight;
+  uint8_t* out;
+  int64_t rows, width;
+  float epsilon;
+};
+
+// Rotary position embedding, which turns value i of a head with value i + width / 2. `out` is contiguous.
+struct Rotary {
+  Heads x, cosines, sines;
+  uint8_t* out;
+  int64_t batches, heads, positions, width;
+};
+
+// out[token] is the sum over its slots of shares[slot] * rows[row_of[slot]]. A slot whose row is -1 is skipped.
+struct Mixture {
+  const uint8_t* rows;
+  const int64_t* row_of;
+  const uint8_t* shares;
+  uint8_t* out;
+  int64_t tokens, chosen, width;
+};
+
 struct Options {
-  int dtype, bias_dtype, threads;
-  bool exact;
+  int dtype = 0, other_dtype = 0;  // of the activations, and of a bias or shares
+  bool exact = false;
+  int threads = 1;
 };
 
 // Each returns false if it ran out of memory.
@@ -92,6 +142,9 @@ struct Kernels {
   // The ids are in range, and the part has no transform.
   bool (*lookup)(Weight weight, const int64_t* ids, int64_t count, uint8_t* out, const Options& options);
   bool (*attention)(const Attention& attention, const Options& options);
+  bool (*normalize)(const Norm& norm, const Options& options);
+  bool (*rotate)(const Rotary& rotary, const Options& options);
+  bool (*mix_rows)(const Mixture& mixture, const Options& options);
 };
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
 

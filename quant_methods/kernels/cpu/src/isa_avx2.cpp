@@ -1,4 +1,4 @@
 #define QX_AVX2 1
 #include "kernels.h"
 
-const qx::Kernels qx::avx2_kernels = {multiply, decode, lookup, attention};
+const qx::Kernels qx::avx2_kernels = KERNELS;

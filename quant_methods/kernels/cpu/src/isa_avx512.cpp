@@ -1,4 +1,4 @@
 #define QX_AVX512 1
 #include "kernels.h"
 
-const qx::Kernels qx::avx512_kernels = {multiply, decode, lookup, attention};
+const qx::Kernels qx::avx512_kernels = KERNELS;

@@ -1,4 +1,4 @@
 #define QX_NEON 1
 #include "kernels.h"
 
-const qx::Kernels qx::neon_kernels = {multiply, decode, lookup, attention};
+const qx::Kernels qx::neon_kernels = KERNELS;

@@ -1,3 +1,3 @@
 #include "kernels.h"
 
-const qx::Kernels qx::portable_kernels = {multiply, decode, lookup, attention};
+const qx::Kernels qx::portable_kernels = KERNELS;

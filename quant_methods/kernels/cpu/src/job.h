@@ -8,8 +8,8 @@
 namespace qx {
 namespace {
 
-constexpr int JOB_ROWS = 128;       // whose sums for one tile fill half of a level-1 cache
-constexpr int SHORT_PANEL_ROWS = 8;  // from here on, rounding a panel to int16 pays
+constexpr int JOB_ROWS = 128;  // whose sums for one tile fill half of a level-1 cache
+constexpr int PANEL_ROWS = 8;  // from here on, rounding a panel to integers pays
 
 using OneRow = void (*)(Weight, int tile, const float* x, float* out);
 using Mul1OneRow = void (*)(Weight, int tile, const Int16Chunk* x, float* out);
@@ -38,17 +38,26 @@ struct Job {
 
   Job() = default;
   Job(const Product& whole, int64_t first, int count, const Options& options)
-      : product(&whole), first_row(first), rows(count), chunks(chunks_of(part())),
-        width(max(TILE, part().output_hadamard)), form(FLOATS), exact(options.exact || options.dtype == FLOAT32),
-        inputs(), bytes{rows, chunks, {}, {}, {}} {
+      : product(&whole),
+        first_row(first),
+        rows(count),
+        chunks(chunks_of(part())),
+        width(max(TILE, part().output_hadamard)),
+        form(FLOATS),
+        exact(options.exact || options.dtype == FLOAT32),
+        inputs(),
+        bytes{rows, chunks, {}, {}, {}} {
 #if QX_INT8
     if (exact || part().codec == DENSE) return;
-    if (fits_int8(part())) form = INT8;
-    else if (rows >= SHORT_PANEL_ROWS || (rows == 1 && part().codec == TRELLIS_MUL1)) form = INT16;
+    if (fits_int8(part()) || (is_trellis() && rows >= PANEL_ROWS && !PAIRS_SATURATE))
+      form = INT8;
+    else if (rows >= PANEL_ROWS || (rows == 1 && part().codec == TRELLIS_MUL1))
+      form = INT16;
 #endif
   }
 
   const Part& part() const { return *product->weight.part; }
+  bool is_trellis() const { return part().codec >= TRELLIS_3INST && part().codec <= TRELLIS_MUL1; }
   int tasks() const { return ceil_div(part().rows, width); }
   int64_t stride() const { return chunks * CHUNK + 16; }  // rows a power of two apart would share cache sets
   size_t input_bytes() const {
@@ -62,22 +71,25 @@ struct Job {
   size_t thread_floats() const { return max<size_t>(2 * stride(), size_t(rows + 2) * width); }
 
   void prepare(int row, const Options& options, float* buffer) const {
-    const uint8_t* input = product->x + (first_row + row) * part().in_features * size_of(options.dtype);
-    float* const x = transform_input(product->weight, input, options.dtype, buffer, buffer + stride());
+    float* const x = transform_input(*product, first_row + row, options.dtype, buffer, buffer + stride());
     if (form == FLOATS) std::memcpy(inputs + row * stride() * sizeof(float), x, chunks * CHUNK * sizeof(float));
     if (form == INT16) round_to_int16(x, chunks, rows, row, reinterpret_cast<Int16Chunk*>(inputs));
 #if QX_INT8
-    if (form == INT8) round_to_int8(x, row, int8_form(part()), bytes, x == buffer ? buffer + stride() : buffer);
+    if (form != INT8) return;
+    const Int8Form wanted = is_trellis() ? Int8Form{CHUNK, -BYTE_EXCESS, false} : int8_form(part());
+    round_to_int8(x, row, wanted, bytes, x == buffer ? buffer + stride() : buffer);
 #endif
   }
 
   void multiply_tile(int tile, float* out) const {
     const Weight weight = product->weight;
 #if QX_INT8
+    if (form == INT8 && is_trellis()) return multiply_byte_panels(decoder_of(part(), exact), weight, tile, bytes, out);
     if (form == INT8) return int8_kernel(part())(weight, tile, bytes, out);
     if (const auto* x = reinterpret_cast<Int16Chunk*>(inputs); form == INT16) {
       if (rows > 1) return multiply_short_panels(decoder_of(part(), exact), weight, tile, x, rows, out);
-      return with_rate(part(), [](auto rate) -> Mul1OneRow { return mul1_one_row<decltype(rate)::HALF_BITS>; })(weight, tile, x, out);
+      return with_rate(part(), [](auto rate) -> Mul1OneRow { return mul1_one_row<decltype(rate)::HALF_BITS>; })(
+          weight, tile, x, out);
     }
 #endif
     const auto* x = reinterpret_cast<float*>(inputs);

@@ -2,32 +2,38 @@
 #pragma once
 #include "attention.h"
 #include "job.h"
+#include "rowwise.h"
 
 namespace qx {
 namespace {
 
 constexpr int64_t WEIGHTS_PER_THREAD = 1 << 16, INPUTS_PER_THREAD = 1 << 13;  // less is not worth waking one for
-constexpr int BATCH_JOBS = 64;
+constexpr int BATCH_JOBS = 64, MOST_SHARES = 128;
 constexpr size_t BATCH_BYTES = 1 << 19;  // of prepared activations, which should stay in cache
 
-// Calls work(index, thread) for each index. Threads claim ever shorter runs: long ones stream well from memory, and
-// short ones let all finish together.
+// Calls work(index, thread) for each index. A thread takes its own share in order, which streams well from memory, and
+// then helps the others, so that all finish together.
 template <class Work> void for_each(int64_t count, int64_t useful_threads, int threads, Work work) {
-  struct Shared {
-    Work& work;
-    int64_t count, next;
+  struct alignas(128) Share {
+    int64_t next, end;
+  };
+  struct {
+    Work* work;
     int threads;
-  } shared{work, count, 0, min(count, useful_threads) > 1 ? threads : 1};
+    Share shares[MOST_SHARES];
+  } all;
+  all.work = &work, all.threads = min(count, useful_threads) > 1 ? min(threads, MOST_SHARES) : 1;
+  for (int i = 0; i < all.threads; i++) all.shares[i] = {count * i / all.threads, count * (i + 1) / all.threads};
   const auto run = [](void* context, int thread) {
-    Shared& all = *static_cast<Shared*>(context);
-    for (;;) {
-      const int64_t length = max<int64_t>(1, (all.count - __atomic_load_n(&all.next, __ATOMIC_RELAXED)) / (2 * all.threads));
-      const int64_t first = __atomic_fetch_add(&all.next, length, __ATOMIC_RELAXED);
-      if (first >= all.count) return;
-      for (int64_t index = first; index < min(first + length, all.count); index++) all.work(index, thread);
+    auto& shared = *static_cast<decltype(all)*>(context);
+    for (int i = 0; i < shared.threads; i++) {
+      Share& share = shared.shares[(thread + i) % shared.threads];
+      while (__atomic_load_n(&share.next, __ATOMIC_RELAXED) < share.end)
+        if (const int64_t index = __atomic_fetch_add(&share.next, 1, __ATOMIC_RELAXED); index < share.end)
+          (*shared.work)(index, thread);
     }
   };
-  parallel(shared.threads, run, &shared);
+  parallel(all.threads > 1 ? threads : 1, run, &all);
 }
 
 inline bool run_batch(Job* jobs, int count, const Options& options) {
@@ -42,7 +48,8 @@ inline bool run_batch(Job* jobs, int count, const Options& options) {
   }
   uint8_t* memory = scratch(input_bytes + options.threads * thread_floats * sizeof(float));
   if (!memory) return false;
-  for (Job* job = jobs; job < jobs + count; job++) job->place_inputs(memory), memory += round_up(job->input_bytes(), 64);
+  for (Job* job = jobs; job < jobs + count; job++)
+    job->place_inputs(memory), memory += round_up(job->input_bytes(), 64);
   float* const buffers = reinterpret_cast<float*>(memory);
 
   for_each(rows, inputs / INPUTS_PER_THREAD, options.threads, [&](int64_t row, int thread) {
@@ -82,20 +89,23 @@ template <class Use> INLINE void visit_columns(Weight weight, int tile, int firs
   for (int first = first_chunk; first < end_chunk; first += PANEL_CHUNKS) {
     const int count = min(PANEL_CHUNKS, end_chunk - first);
     decode(weight, tile, first, count, panel);
-    for (int i = 0; i < min(count * CHUNK, weight.part->columns - first * CHUNK); i++) use(first * CHUNK + i, panel + i * TILE);
+    for (int i = 0; i < min(count * CHUNK, weight.part->columns - first * CHUNK); i++)
+      use(first * CHUNK + i, panel + i * TILE);
   }
 }
 
 bool decode(Weight weight, int first_row, int rows, uint8_t* out, const Options& options) {
   const int tiles = ceil_div(rows, TILE), chunks = chunks_of(*weight.part);
   const int64_t weights = int64_t{rows} * weight.part->columns;
-  for_each(ceil_div(chunks, PANEL_CHUNKS) * tiles, weights / WEIGHTS_PER_THREAD, options.threads, [&](int64_t index, int) {
-    const int tile = index % tiles, first = index / tiles * PANEL_CHUNKS;
-    visit_columns(weight, first_row / TILE + tile, first, min(first + PANEL_CHUNKS, chunks), [&](int64_t column, const float* values) {
-      UNROLL for (int lane = 0; lane < TILE; lane += LANES)
-        store_floats(out, (column * tiles + tile) * TILE + lane, options.dtype, load<F32>(values + lane));
-    });
-  });
+  for_each(ceil_div(chunks, PANEL_CHUNKS) * tiles, weights / WEIGHTS_PER_THREAD, options.threads,
+           [&](int64_t index, int) {
+             const int tile = index % tiles, first = index / tiles * PANEL_CHUNKS;
+             visit_columns(weight, first_row / TILE + tile, first, min(first + PANEL_CHUNKS, chunks),
+                           [&](int64_t column, const float* values) {
+                             UNROLL for (int lane = 0; lane < TILE; lane += LANES) store_floats(
+                                 out, (column * tiles + tile) * TILE + lane, options.dtype, load<F32>(values + lane));
+                           });
+           });
   return true;
 }
 
@@ -106,8 +116,10 @@ bool lookup(Weight weight, const int64_t* ids, int64_t count, uint8_t* out, cons
   for_each(count, count / 2, options.threads, [&](int64_t index, int thread) {
     const int row = ids[index] + part.out_start;
     float* const found = buffers + int64_t{thread} * part.columns;
-    visit_columns(weight, row / TILE, 0, chunks_of(part), [&](int column, const float* values) { found[column] = values[row % TILE]; });
-    write_floats(out + index * part.in_features * size_of(options.dtype), found + part.in_start, options.dtype, part.in_features);
+    visit_columns(weight, row / TILE, 0, chunks_of(part),
+                  [&](int column, const float* values) { found[column] = values[row % TILE]; });
+    write_floats(out + index * part.in_features * size_of(options.dtype), found + part.in_start, options.dtype,
+                 part.in_features);
   });
   return true;
 }
@@ -115,7 +127,8 @@ bool lookup(Weight weight, const int64_t* ids, int64_t count, uint8_t* out, cons
 bool attention(const Attention& a, const Options& options) {
   float* const buffers = reinterpret_cast<float*>(scratch(options.threads * attention_floats(a) * sizeof(float)));
   if (!buffers) return false;
-  const int64_t rows = a.queries * (a.heads / a.key_heads), blocks = ceil_div(rows, 4), tasks = a.batches * a.key_heads * blocks;
+  const int64_t rows = a.queries * (a.heads / a.key_heads), blocks = ceil_div(rows, 4),
+                tasks = a.batches * a.key_heads * blocks;
   const auto kernel = options.dtype == BFLOAT16 ? (rows == 1 ? attend<BFLOAT16, 1> : attend<BFLOAT16, 4>)
                                                 : (rows == 1 ? attend<FLOAT16, 1> : attend<FLOAT16, 4>);
   for_each(tasks, tasks * a.keys * a.width * 16 / WEIGHTS_PER_THREAD, options.threads, [&](int64_t task, int thread) {
@@ -124,6 +137,35 @@ bool attention(const Attention& a, const Options& options) {
   });
   return true;
 }
+
+// Calls work(row, buffer) for each row, with room for four rows of `width` floats.
+template <class Work>
+bool for_each_row(int64_t rows, int64_t width, int64_t values, const Options& options, Work work) {
+  const int64_t floats = 4 * row_floats(width) + 16;
+  float* const buffers = reinterpret_cast<float*>(scratch(options.threads * floats * sizeof(float)));
+  if (!buffers) return false;
+  for_each(rows, values / INPUTS_PER_THREAD, options.threads,
+           [&](int64_t row, int thread) { work(row, buffers + thread * floats); });
+  return true;
+}
+
+bool normalize(const Norm& norm, const Options& options) {
+  return for_each_row(norm.rows, norm.width, norm.rows * norm.width, options,
+                      [&](int64_t row, float* buffer) { normalize_row(norm, row, options.dtype, buffer); });
+}
+
+bool rotate(const Rotary& rotary, const Options& options) {
+  const int64_t rows = rotary.batches * rotary.positions;
+  return for_each_row(rows, rotary.width, rows * rotary.heads * rotary.width, options,
+                      [&](int64_t row, float* buffer) { rotate_row(rotary, row, options.dtype, buffer); });
+}
+
+bool mix_rows(const Mixture& mixture, const Options& options) {
+  return for_each_row(mixture.tokens, mixture.width, mixture.tokens * mixture.chosen * mixture.width, options,
+                      [&](int64_t token, float* buffer) { mix_row(mixture, token, options, buffer); });
+}
+
+constexpr Kernels KERNELS = {multiply, decode, lookup, attention, normalize, rotate, mix_rows};
 
 }  // namespace
 }  // namespace qx

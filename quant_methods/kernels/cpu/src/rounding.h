@@ -1,4 +1,5 @@
-// Activations rounded to integers, a chunk at a time. A NaN or an infinity becomes its chunk's scale, and so is passed on.
+// Activations rounded to integers, a chunk at a time. A NaN or an infinity becomes its chunk's scale, and so is passed
+// on.
 #pragma once
 #include "floats.h"
 
@@ -27,7 +28,9 @@ struct Int16Chunk {
 };
 
 // int16 chunks are stored span by span, and within a span row by row, which is the order that they are read in.
-INLINE int64_t chunk_index(int rows, int row, int chunk) { return (int64_t{chunk / SPAN} * rows + row) * SPAN + chunk % SPAN; }
+INLINE int64_t chunk_index(int rows, int row, int chunk) {
+  return (int64_t{chunk / SPAN} * rows + row) * SPAN + chunk % SPAN;
+}
 
 INLINE F32 inverse_or_zero(F32 scale) { return scale > 0x1p-126f ? 1 / scale : F32{}; }
 // Compares bits, so that a NaN wins.
@@ -37,8 +40,9 @@ INLINE I32 larger_magnitude(I32 bits, F32 values) { return max(bits, (I32)values
 INLINE float round_chunk(const float* x, int limit, bool pairs, I32* rounded) {
   I32 largest{};
   UNROLL for (int i = 0; i < CHUNK; i += LANES) largest = larger_magnitude(largest, load<F32>(x + i));
-  if (pairs) UNROLL for (int i = 0; i < CHUNK; i += LANES)
-    largest = larger_magnitude(largest, load<F32>(x + i) + permute(load<F32>(x + i), lane_numbers() ^ 1));
+  if (pairs)
+    UNROLL for (int i = 0; i < CHUNK; i += LANES) largest =
+        larger_magnitude(largest, load<F32>(x + i) + permute(load<F32>(x + i), lane_numbers() ^ 1));
   const int32_t bits = reduce(largest, [](I32 a, I32 b) { return max(a, b); });
   const float scale = load<float>(&bits) * (1.f / limit), inverse = scale > 0x1p-126f ? 1 / scale : 0;
   UNROLL for (int i = 0; i < CHUNK; i += LANES) rounded[i / LANES] = to_integer(load<F32>(x + i) * inverse);
@@ -69,7 +73,7 @@ struct Int8Form {
 INLINE void round_int8_chunk(const float* x, Int8Form form, Int8Chunk& to) {
   I32 rounded[CHUNK / LANES];
   U32 halves[2] = {};
-  const float scale = to.scale = round_chunk(x, 127, form.limit_pairs, rounded);
+  const float scale = to.scale = round_chunk(x, form.limit_pairs ? 126 : 127, form.limit_pairs, rounded);
   store_32_bytes(to.values, rounded);
   UNROLL for (int v = 0; v < CHUNK / LANES; v++) halves[v / STRIP_VECTORS] += (U32)rounded[v];
   if (form.step == CHUNK) {
@@ -86,7 +90,9 @@ struct Int8Rows {
   Int8Chunk* values;      // [chunks, rows]
 
   int capacity() const { return 3 + chunks / 8; }
-  size_t bytes() const { return chunks * (sizeof *lists + rows * sizeof *values) + rows * capacity() * sizeof *residues; }
+  size_t bytes() const {
+    return chunks * (sizeof *lists + rows * sizeof *values) + rows * capacity() * sizeof *residues;
+  }
   void place(uint8_t* memory) {
     lists = static_cast<const Residue**>(std::memset(memory, 0, chunks * sizeof *lists));
     residues = reinterpret_cast<Residue*>(lists + chunks);

@@ -1,7 +1,9 @@
 // Threads and scratch memory. OpenMP's runtime is the one that torch has loaded, so its threads are shared.
 #include <pthread.h>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 
-#include <atomic>
 #include <cstdlib>
 
 #include "interface.h"
@@ -22,10 +24,14 @@ struct Arena {
 }  // namespace
 
 void parallel(int threads, void (*work)(void*, int), void* context) {
-  if (threads < 2 || forked) return work(context, 0);
-  std::atomic<int> next{0};
+#ifdef _OPENMP
+  if (threads > 1 && !forked) {
 #pragma omp parallel num_threads(threads)
-  work(context, next++);
+    work(context, omp_get_thread_num());
+    return;
+  }
+#endif
+  work(context, 0);
 }
 
 uint8_t* scratch(size_t bytes) {

@@ -39,8 +39,7 @@ constexpr int LANES = 8;
 constexpr int LANES = 4;
 #endif
 
-template <class T, int N = LANES>
-using Vector __attribute__((vector_size(N * sizeof(T)))) = T;
+template <class T, int N = LANES> using Vector __attribute__((vector_size(N * sizeof(T)))) = T;
 using F32 = Vector<float>;
 using I32 = Vector<int32_t>;
 using U32 = Vector<uint32_t>;
@@ -78,11 +77,13 @@ template <class V> INLINE V permute(V values, U32 indices) {
 }
 
 template <class V, class Combine> INLINE auto reduce(V values, Combine combine) {
-  UNROLL for (int distance = LANES / 2; distance; distance /= 2)
-    values = combine(values, permute(values, lane_numbers() ^ distance));
+  UNROLL for (int distance = LANES / 2; distance; distance /= 2) values =
+      combine(values, permute(values, lane_numbers() ^ distance));
   return values[0];
 }
-template <class V> INLINE auto sum(V values) { return reduce(values, [](V a, V b) { return a + b; }); }
+template <class V> INLINE auto sum(V values) {
+  return reduce(values, [](V a, V b) { return a + b; });
+}
 
 // Keeps a running sum in its register: left alone, the compiler regroups unrolled sums and spills their terms.
 template <class V> INLINE void pin([[maybe_unused]] V& value) {
@@ -100,7 +101,7 @@ INLINE U32 load_bytes(const void* from) {
 #elif QX_AVX2
   return (U32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
 #else
-  return __builtin_convertvector(load<Vector<uint8_t>>(from), U32);
+  return __builtin_convertvector(load<Vector<uint8_t> >(from), U32);
 #endif
 }
 
@@ -110,7 +111,7 @@ INLINE U32 load_shorts(const void* from) {
 #elif QX_AVX2
   return (U32)_mm256_cvtepu16_epi32(load<__m128i>(from));
 #else
-  return __builtin_convertvector(load<Vector<uint16_t>>(from), U32);
+  return __builtin_convertvector(load<Vector<uint16_t> >(from), U32);
 #endif
 }
 
@@ -131,7 +132,9 @@ INLINE void store_32_bytes(int8_t* to, const I32* values) {
   const __m256i high = _mm256_packs_epi32((__m256i)values[2], (__m256i)values[3]);
   store(to, permute((U32)_mm256_packs_epi16(low, high), U32{0, 4, 1, 5, 2, 6, 3, 7}));
 #else
-  UNROLL for (int v = 0; v < 32 / LANES; v++) store(to + v * LANES, __builtin_convertvector(values[v], Vector<int8_t>));
+  // In one step, GCC would narrow each lane on its own.
+  UNROLL for (int v = 0; v < 32 / LANES; v++) store(
+      to + v * LANES, __builtin_convertvector(__builtin_convertvector(values[v], Vector<int16_t>), Vector<int8_t>));
 #endif
 }
 
@@ -203,6 +206,26 @@ INLINE U32 gather(const void* words, const uint32_t* indices) {
 #endif
 }
 
+#if QX_AVX512 && !QX_EMULATED
+#define QX_PERMUTED_GRIDS 1
+// One of 64 << BITS shorts for each short of `indices`, which gives the low six bits of its index. The higher ones are
+// in `masks`. Three times as fast as a gather.
+template <int BITS> INLINE U32 look_up_shorts(const uint16_t* table, U32 indices, const uint32_t* masks) {
+  if constexpr (BITS == 0) {
+    return (U32)_mm512_permutex2var_epi16(load<__m512i>(table), (__m512i)indices, load<__m512i>(table + 32));
+  } else {
+    const U32 low = look_up_shorts<BITS - 1>(table, indices, masks);
+    const U32 high = look_up_shorts<BITS - 1>(table + (32 << BITS), indices, masks);
+    return (U32)_mm512_mask_blend_epi16(masks[BITS - 1], (__m512i)low, (__m512i)high);
+  }
+}
+INLINE uint32_t shorts_with(U32 shorts, uint32_t bits) {
+  return _mm512_test_epi16_mask((__m512i)shorts, _mm512_set1_epi32(bits));
+}
+#else
+#define QX_PERMUTED_GRIDS 0
+#endif
+
 // table[indices % 16]
 INLINE F32 look_up(const float* table, U32 indices) {
 #if QX_AVX512
@@ -240,7 +263,6 @@ INLINE U32 add_byte_sums(U32 total, U32 bytes, U32 factor) {
   return dot_pairs(total, (bytes & 0x00FF00FF) + (bytes >> 8 & 0x00FF00FF), factor);
 #endif
 }
-
 
 #if QX_INT8
 

@@ -1,6 +1,6 @@
 // The transforms around a matrix, on one float32 row. Indices come from the weight's bytes, so they are clamped.
 #pragma once
-#include "floats.h"
+#include "activations.h"
 
 namespace qx {
 namespace {
@@ -76,7 +76,8 @@ inline void reorder(Weight weight, const float* x, float* out) {
 }
 
 // One row of the layer's input as the matrix's, padded with zeros to whole chunks. Returns `x` or `spare`.
-inline float* transform_input(Weight weight, const uint8_t* input, int dtype, float* x, float* spare) {
+inline float* transform_input(const Product& product, int64_t row, int dtype, float* x, float* spare) {
+  const Weight weight = product.weight;
   const Part& part = *weight.part;
   const int padded = chunks_of(part) * CHUNK, end = part.in_start + part.in_features;
   const auto exchange = [&] {
@@ -85,7 +86,12 @@ inline float* transform_input(Weight weight, const uint8_t* input, int dtype, fl
     std::memset(x + part.columns, 0, (padded - part.columns) * sizeof(float));
   };
   std::memset(x, 0, part.in_start * sizeof(float));
-  read_floats(x + part.in_start, input, dtype, part.in_features);
+  const int64_t offset = row * product.x_stride * size_of(dtype);
+  read_floats(x + part.in_start, product.x + offset, dtype, part.in_features);
+  if (product.gates) {
+    read_floats(spare, product.gates + offset, dtype, part.in_features);
+    apply_gates(x + part.in_start, spare, product.activation, part.in_features);
+  }
   std::memset(x + end, 0, (padded - end) * sizeof(float));
   if (part.input_scales.present())
     multiply_by(x, spare, weight.at(part.input_scales), part.input_scale_dtype, part.columns);
@@ -108,7 +114,7 @@ inline void finish_output(const Product& product, const Options& options, int64_
   const int64_t place = part.first_output + low - part.out_start;
   y += low - first;
   if (product.bias) {
-    read_floats(spare, product.bias + place * size_of(options.bias_dtype), options.bias_dtype, kept);
+    read_floats(spare, product.bias + place * size_of(options.other_dtype), options.other_dtype, kept);
     for (int i = 0; i < kept; i++) y[i] += spare[i];
   }
   write_floats(product.out + (row * product.out_stride + place) * size_of(options.dtype), y, options.dtype, kept);

@@ -26,11 +26,12 @@ template <int CODEC, bool ROUNDED> INLINE F32 codebook_value(U32 state) {
 // 16t + 8h + s. HALF_BITS is the part's own, or 0 to read that at run time.
 template <int HALF_BITS, class Use>
 INLINE void visit_states(const uint8_t* words, int stored_half_bits, int half, int lane, Use use) {
-  const int half_bits = HALF_BITS ? HALF_BITS : stored_half_bits, first = half * half_bits, last = first + half_bits - 1;
+  const int half_bits = HALF_BITS ? HALF_BITS : stored_half_bits, first = half * half_bits,
+            last = first + half_bits - 1;
   const auto word = [&](int index) INLINED { return load<U32>(words + index * WORD_ROW + 4 * lane); };
   const U32 before = (lane_numbers() + lane - 1) % 8 + (lane_numbers() + lane) / 8 * 8;
   U32 history = LANES >= 8 ? permute(word(last / 2), before)
- : gather(words + last / 2 * WORD_ROW, reinterpret_cast<const uint32_t*>(&before));
+                           : gather(words + last / 2 * WORD_ROW, reinterpret_cast<const uint32_t*>(&before));
   history = last % 2 ? history << 16 : history & 0xFFFF0000;
 
   // Window i is the 32 bits that end with the lane's i-th run of 16.
@@ -49,8 +50,8 @@ INLINE void visit_states(const uint8_t* words, int stored_half_bits, int half, i
 
 INLINE void store_outputs(float* outputs, int lane, int h, F32 values) {
   constexpr int RUN = min(LANES, 8);
-  UNROLL for (int i = 0; i < LANES; i += RUN)
-    std::memcpy(outputs + (lane + i) / 8 * 16 + 8 * h + lane % 8, reinterpret_cast<const float*>(&values) + i, 4 * RUN);
+  UNROLL for (int i = 0; i < LANES; i += RUN) std::memcpy(outputs + (lane + i) / 8 * 16 + 8 * h + lane % 8,
+                                                          reinterpret_cast<const float*>(&values) + i, 4 * RUN);
 }
 
 // Calls use(Rate<twice the bits>) for the usual rates, whose shifts are then constants.
@@ -71,7 +72,7 @@ template <class Use> INLINE void visit_chunks(Weight weight, int tile, int first
   const int bytes = weight.part->half_bits * WORD_ROW;
   for (int chunk = 0; chunk < count; chunk++) {
     const uint8_t* words = weight.at(weight.part->tiles, tile) + (first + chunk) * bytes;
-    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(words + PREFETCH_BYTES + line);
+    for (int line = 0; line < bytes; line += 64) prefetch(words + PREFETCH_BYTES + line);
     use(chunk, words);
   }
 }
@@ -79,10 +80,11 @@ template <class Use> INLINE void visit_chunks(Weight weight, int tile, int first
 template <int CODEC, bool ROUNDED, int HALF_BITS>
 void decode_trellis(Weight weight, int tile, int first_chunk, int chunks, float* panel) {
   visit_chunks(weight, tile, first_chunk, chunks, [&](int chunk, const uint8_t* words) INLINED {
-    for (int lane = 0; lane < STRIP; lane += LANES) UNROLL for (int half = 0; half < 2; half++)
-      visit_states<HALF_BITS>(words, weight.part->half_bits, half, lane, [&](int column, int h, U32 state) INLINED {
-        store_outputs(panel + (chunk * CHUNK + column) * TILE, lane, h, codebook_value<CODEC, ROUNDED>(state));
-      });
+    for (int lane = 0; lane < STRIP; lane += LANES)
+      UNROLL for (int half = 0; half < 2; half++)
+          visit_states<HALF_BITS>(words, weight.part->half_bits, half, lane, [&](int column, int h, U32 state) INLINED {
+            store_outputs(panel + (chunk * CHUNK + column) * TILE, lane, h, codebook_value<CODEC, ROUNDED>(state));
+          });
   });
 }
 
@@ -91,15 +93,16 @@ template <int CODEC, int HALF_BITS> void trellis_one_row(Weight weight, int tile
   visit_chunks(weight, tile, 0, chunks_of(*weight.part), [&](int chunk, const uint8_t* words) INLINED {
     for (int v = 0; v < STRIP_VECTORS; v++) {
       F32 sums[2] = {totals[v][0], totals[v][1]};
-      UNROLL for (int half = 0; half < 2; half++)
-        visit_states<HALF_BITS>(words, weight.part->half_bits, half, v * LANES, [&](int column, int h, U32 state) INLINED {
-          sums[h] += codebook_value<CODEC, false>(state) * x[chunk * CHUNK + column];
-          pin(sums[h]);
-        });
+      UNROLL for (int half = 0; half < 2; half++) visit_states<HALF_BITS>(
+          words, weight.part->half_bits, half, v * LANES, [&](int column, int h, U32 state) INLINED {
+            sums[h] += codebook_value<CODEC, false>(state) * x[chunk * CHUNK + column];
+            pin(sums[h]);
+          });
       totals[v][0] = sums[0], totals[v][1] = sums[1];
     }
   });
-  for (int v = 0; v < STRIP_VECTORS; v++) UNROLL for (int h = 0; h < 2; h++) store_outputs(out, v * LANES, h, totals[v][h]);
+  for (int v = 0; v < STRIP_VECTORS; v++)
+    UNROLL for (int h = 0; h < 2; h++) store_outputs(out, v * LANES, h, totals[v][h]);
 }
 
 // mul1 is linear in a sum of bytes, so an integer product both decodes and multiplies.
@@ -111,17 +114,18 @@ template <int HALF_BITS> void mul1_one_row(Weight weight, int tile, const Int16C
     asm("" : : "r"(doubled) : "memory");  // broadcasts from memory are free, and those from registers are not
     for (int v = 0; v < STRIP_VECTORS; v++) {
       U32 sums[2][2] = {};
-      UNROLL for (int half = 0; half < 2; half++)
-        visit_states<HALF_BITS>(words, weight.part->half_bits, half, v * LANES, [&](int column, int h, U32 state) INLINED {
-          U32& total = sums[h][column % 2];
-          total = add_byte_sums(total, state * MUL1_MULTIPLIER, splat_word(doubled + column));
-          pin(total);
-        });
-      UNROLL for (int h = 0; h < 2; h++)
-        totals[v][h] += to_float(sums[h][0] + sums[h][1]) * (x[chunk].scale * MUL1_STEP) + x[chunk].sum * MUL1_OFFSET;
+      UNROLL for (int half = 0; half < 2; half++) visit_states<HALF_BITS>(
+          words, weight.part->half_bits, half, v * LANES, [&](int column, int h, U32 state) INLINED {
+            U32& total = sums[h][column % 2];
+            total = add_byte_sums(total, state * MUL1_MULTIPLIER, splat_word(doubled + column));
+            pin(total);
+          });
+      UNROLL for (int h = 0; h < 2; h++) totals[v][h] +=
+          to_float(sums[h][0] + sums[h][1]) * (x[chunk].scale * MUL1_STEP) + x[chunk].sum * MUL1_OFFSET;
     }
   });
-  for (int v = 0; v < STRIP_VECTORS; v++) UNROLL for (int h = 0; h < 2; h++) store_outputs(out, v * LANES, h, totals[v][h]);
+  for (int v = 0; v < STRIP_VECTORS; v++)
+    UNROLL for (int h = 0; h < 2; h++) store_outputs(out, v * LANES, h, totals[v][h]);
 }
 
 }  // namespace
