@@ -11,6 +11,7 @@ from packaging.version import Version
 from peft import LoraConfig, get_peft_model
 from transformers import StaticCache
 
+from quant_methods.kernels import ops
 from quant_methods.kernels.cpu import _native
 from qx import QxConfig
 from tests.corpus import relative_error
@@ -62,7 +63,8 @@ def test_a_llama_takes_every_shortcut(calls):
         ("llama", {"mlp_bias": True, "hidden_act": "relu"}),
     ],
 )
-def test_other_architectures_keep_their_own_arithmetic(model_type, config, tmp_path):
+def test_other_architectures_keep_their_own_arithmetic(model_type, config, tmp_path, monkeypatch):
+    monkeypatch.setattr(ops, "ALWAYS_EXACT", True)  # the shortcuts stay, and no int8 noise hides their faults
     dense = tiny_dense(tmp_path, model_type, **config)
     with torch.no_grad():
         for name, parameter in dense.named_parameters():
@@ -70,7 +72,7 @@ def test_other_architectures_keep_their_own_arithmetic(model_type, config, tmp_p
                 parameter.uniform_(0.5, 1.5)
     dense.save_pretrained(tmp_path)
     fast, plain = (load(tmp_path, dtype, QxConfig(**ROUND)) for dtype in (torch.float16, torch.float32))
-    assert relative_error(logits(fast), logits(plain)) < 0.02
+    assert relative_error(logits(fast), logits(plain)) < 0.005
 
 
 def test_a_padded_batch_decodes_as_its_rows_do_alone():

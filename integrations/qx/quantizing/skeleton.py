@@ -113,6 +113,8 @@ class Skeleton:
         for path, module in list(self.model.named_modules()):
             if not experts.is_stacked(module):
                 continue
+            if module.has_bias:  # no other reader would find stacked biases beside separate experts
+                raise CheckpointError(f"qx cannot quantize {type(module).__name__} ({path}), whose experts have biases")
             stacks = [keys.get(f"{path}.{name}") for name in experts.stacked_names(module)]
             experts.split(module, names.expert_projections)
             if not all(stacks):
