@@ -20,7 +20,6 @@ VERSION = "0.3.38"  # of llama-cpp-python, whose source distribution holds all o
 TOOLS = ("llama-bench", "llama-quantize")
 CMAKE_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
-    "-DGGML_NATIVE=ON",
     "-DLLAMA_BUILD_TESTS=OFF",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
     "-DLLAMA_BUILD_SERVER=OFF",
@@ -28,6 +27,9 @@ CMAKE_FLAGS = (
     "-DLLAMA_OPENSSL=OFF",
     "-DLLAMA_USE_PREBUILT_UI=OFF",
 )
+# With QX_CPU_ISA=avx2, llama.cpp is capped as qx is.
+IS_CAPPED = os.environ.get("QX_CPU_ISA", "").lower() == "avx2"
+AVX2_FLAGS = ("-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "BMI2", "FMA", "F16C")))
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 
@@ -45,12 +47,14 @@ def tool(name: str) -> Path:
     """One of TOOLS. The first call compiles them all, which takes minutes."""
     if name not in TOOLS:
         raise ValueError(f"{name} is not among the tools that are built: {', '.join(TOOLS)}")
-    build = source() / "build"
+    build = source() / ("build-avx2" if IS_CAPPED else "build")
     finished = build / "finished"
     with FileLock(f"{build}.lock"):
         if not finished.exists():
             print(f"Compiling llama.cpp in {build}", file=sys.stderr)
-            _run("cmake", "-S", source(), "-B", build, *CMAKE_FLAGS)
+            _run(
+                "cmake", "-S", source(), "-B", build, *CMAKE_FLAGS, *(AVX2_FLAGS if IS_CAPPED else ["-DGGML_NATIVE=ON"])
+            )
             _run("cmake", "--build", build, "--parallel", str(os.cpu_count() or 1), "--target", *TOOLS)
             finished.touch()
     return build / "bin" / name

@@ -33,8 +33,12 @@ def against_llama_cpp(type: str, threads: int, rounds: int) -> Iterator[Row]:
 
 
 def gguf(threads: int, rounds: int) -> Iterator[Row]:
+    decodes = []
     for type in "Q4_0", "Q4_K_M", "Q8_0":
-        yield from against_llama_cpp(type, threads, rounds)
+        rows = list(against_llama_cpp(type, threads, rounds))
+        decodes.append((rows[0].ours, rows[0].theirs))
+        yield from rows
+    yield Row("Geometric mean, decode", *map(geometric_mean, zip(*decodes, strict=True)), "tok/s", "llama.cpp", 0.85)
 
 
 def low_bits(threads: int, rounds: int) -> Iterator[Row]:

@@ -17,6 +17,16 @@ from tests.transformers.test_architectures import MORE, QUICK
 
 GPTQ = corpus_folder("gptq-4bit-g32-asym-descact")
 MOE = corpus_folder("gptq-4bit-qwen3moe")
+FAMILIES = {
+    "FP8": "fp8-block128-partial",
+    "NVFP4": "modelopt-nvfp4",
+    "MXFP4": "ct-mxfp4a16",
+    "compressed-tensors": "ct-w4a16-g32-actorder-group",
+    "NF4": "bnb-nf4-double-across-rows",
+    "int8": "bnb-int8",
+    "AutoRound": "autoround-4bit-g128-sym",
+    "ParoQuant": "paroquant-4bit-g128",
+}
 
 
 def plain_gguf(folder, name):

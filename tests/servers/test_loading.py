@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 from tests.corpus import corpus_folder
 from tests.gguf.files import model_file
-from tests.servers.checkpoints import GPTQ, MOE, around_layer, plain_gguf, random_gptq, rounded
+from tests.servers.checkpoints import FAMILIES, GPTQ, MOE, around_layer, plain_gguf, random_gptq, rounded
 from tests.servers.in_process import score_all
 from tests.servers.reference import ATTENTION, EACH_ENGINE, TOLERANCE, distance, logprobs, write_adapter
 from tests.transformers.helpers import edited, without
@@ -14,16 +14,6 @@ from tests.transformers.test_regrouping import CASES as REGROUPED
 
 pytestmark = pytest.mark.servers
 LAYER = "model.layers.1"
-FAMILIES = {
-    "FP8": "fp8-block128-partial",
-    "NVFP4": "modelopt-nvfp4",
-    "MXFP4": "ct-mxfp4a16",
-    "compressed-tensors": "ct-w4a16-g32-actorder-group",
-    "NF4": "bnb-nf4-double-across-rows",
-    "int8": "bnb-int8",
-    "AutoRound": "autoround-4bit-g128-sym",
-    "ParoQuant": "paroquant-4bit-g128",
-}
 REGROUPINGS = ("fused attention with biases", "fused in each expert", "numbered experts", "split, and partly dense")
 SOUND = (
     *FAMILIES,

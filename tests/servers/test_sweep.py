@@ -6,7 +6,7 @@ import pytest
 
 from tests.corpus import about, corpus_folder, corpus_folders, expected, tolerance
 from tests.gguf.files import MODELS, model_file
-from tests.servers.checkpoints import GPTQ, MOE, plain_gguf, random_gptq
+from tests.servers.checkpoints import FAMILIES, GPTQ, MOE, around_layer, plain_gguf, random_gptq
 from tests.servers.client import served_logprobs, start
 from tests.servers.in_process import score_all
 from tests.servers.reference import EACH_ENGINE, TOLERANCE, distance, logprobs, write_adapter
@@ -40,7 +40,8 @@ def cases(tmp_path_factory):
     for name, folder in FOLDERS.items():
         ids = expected(folder)["input_ids"][0].tolist()
         found[name] = {"model": folder / about(folder).get("gguf_file", ""), "ids": ids}
-    for name, model in ADAPTED.items():
+    others = {name: around_layer(tmp_path_factory.mktemp(name), layer) for name, layer in FAMILIES.items()}
+    for name, model in (ADAPTED | others).items():
         targets = ["q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "down_proj"]
         found[f"adapted {name}"] = {
             "model": model,
@@ -64,7 +65,7 @@ def test_corpus_matches_its_writers(name, results):
     assert distance(results[name], wanted.tolist()) < 10 * tolerance(FOLDERS[name])
 
 
-@pytest.mark.parametrize("name", [*(f"{name}.gguf" for name in MODELS), *(f"adapted {name}" for name in ADAPTED)])
+@pytest.mark.parametrize("name", [*(f"{it}.gguf" for it in MODELS), *(f"adapted {it}" for it in ADAPTED | FAMILIES)])
 def test_architectures_and_adapters_match_transformers(name, engine, cases, results, request):
     if reason := ENGINE_LIMITS.get((engine, name)):
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
