@@ -12,7 +12,7 @@ test: $(INSTALLED)
 	$(PYTEST) -n 2 --dist worksteal
 
 test-slow: $(INSTALLED)
-	$(PYTEST) -m slow
+	$(PYTEST) -n 2 --dist worksteal -m slow
 
 # Needs QX_CORPUS, the folder that holds the whole corpus.
 test-corpus: $(INSTALLED)

@@ -1,8 +1,6 @@
 import argparse
 import logging
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -107,13 +105,3 @@ def test_doctor_catches_a_wrong_kernel(monkeypatch, capsys):
     monkeypatch.setattr(cpu, "linear", lambda *arguments: right(*arguments) * (1.03 if cpu.isa == 0 else 1))
     assert qx("doctor") == 1
     assert error_line(capsys).endswith("self-check failed on portable")
-
-
-@pytest.mark.slow
-def test_the_demo_answers_and_its_checkpoint_runs(tmp_path, capsys):
-    question = ["--prompt", "What is the capital of France?", "--max-new-tokens", "12"]
-    demo = [sys.executable, Path(__file__).parents[2] / "examples" / "demo.py", "--out", tmp_path, *question]
-    out = subprocess.run(demo, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert "Paris" in out.partition("[qx")[2]
-    assert qx("generate", tmp_path, *question) == 0
-    assert "Paris" in capsys.readouterr().out

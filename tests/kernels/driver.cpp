@@ -25,7 +25,7 @@ int main() {
     if (name == "query") {
       const int64_t heads = number("heads"), positions = number("positions"), width = number("width");
       const auto of = [&](const char* key) { return Heads{in[key].data(), 0, 2 * positions * width, 2 * width}; };
-      KERNELS.attention(
+      TESTED.attention(
           {of("query"), of("key"), of("value"), {}, out.data(), 1, heads, 1, positions, positions, width, true, 1},
           options);
     } else {
@@ -40,7 +40,7 @@ int main() {
       part.grid = reinterpret_cast<int32_t*>(in["grid"].data());
       const Product product{{&part, in["data"].data()}, in["x"].data(), part.in_features,
                             int64_t(number("x_rows")),  out.data(),     part.out_features};
-      KERNELS.multiply(&product, 1, options);
+      TESTED.multiply(&product, 1, options);
     }
     std::cout.write(reinterpret_cast<char*>(out.data()), out.size()).flush();
     in.clear();

@@ -30,7 +30,7 @@ def run(request, tmp_path_factory):
     """Sends each value as its name, its size and its bytes, and reads the result into `out`."""
     (compiler, emulator), program = TARGETS[request.param], tmp_path_factory.mktemp("cross") / "driver"
     sources = Path(__file__).with_name("driver.cpp"), SOURCE / f"isa_{request.param}.cpp", SOURCE / "runtime.cpp"
-    flags = "-std=c++17", "-O1", "-fno-strict-aliasing", f"-I{SOURCE}", f"-DKERNELS={request.param}_kernels"
+    flags = "-std=c++17", "-O1", "-fno-strict-aliasing", f"-I{SOURCE}", f"-DTESTED=qx::{request.param}_kernels"
     subprocess.check_call([*compiler, *flags, *sources, "-o", program])
 
     def call(out, **values):
