@@ -14,6 +14,8 @@ from tests.kernels.weights import kinds
 pytestmark = pytest.mark.triton
 each_gpu = pytest.mark.parametrize("capability", [80, 90], ids=["sm_80", "sm_90"])
 KINDS = kinds(rows=1024, columns=1024) | {"gptq": Part(Grouped(1024, 1024, 4, 128, zero=None))}
+# At an odd width the activations are stored to shared memory one by one, which would hide any store of weights.
+KINDS["one-group"] = Part(Grouped(1024, 1024, 8, 1024, "float32", zero=128))
 SHARED_BYTES = 99 * 1024  # the most that sm_86 and sm_89 give a program
 # One for each branch of the decoders. Those whose codes are read a strip at a time come first.
 IN_STRIPS = ("gptq", "one-group", "subminimum", "affine7", "nf4", "nvfp4", "e4m3", "iq2_xs")

@@ -28,6 +28,7 @@ class Coding:
     dtype: str = ""  # of scales, or of dense values
     run: int = 1  # aligned runs of this many columns, a power of two, share a group
     group_size: int = 0  # 0 unless it is `run`
+    one_group: bool = False
     ragged: bool = False
     zero: int = 0
     zero_bits: int = 0  # set if zeros are stored
@@ -98,6 +99,7 @@ def _grouped_coding(matrix: Grouped) -> Coding:
         matrix.scale_dtype,
         run,
         group_size=run if run == matrix.group_size else 0,
+        one_group=matrix.groups == 1,
         ragged=bool(matrix.ragged_groups),
         zero=matrix.zero or 0,
         zero_bits=matrix.fields()["zeros"].bits if matrix.zero is None else 0,

@@ -50,7 +50,7 @@ def hardware(device: torch.device) -> Hardware:
 def product_tile(coding: Coding, dtype: torch.dtype, tokens: int) -> Tile:
     if dtype is torch.float32:
         kind = "float32"
-    elif coding.family == "grouped" and coding.run < 16:
+    elif coding.family == "row_trellis" or (coding.family == "grouped" and coding.run < 16):
         kind = "scattered"
     else:
         kind = "light" if coding.family == "grouped" and coding.run >= 32 and coding.values != "grid" else "heavy"

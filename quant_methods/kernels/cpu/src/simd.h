@@ -17,8 +17,8 @@
 #define QX_INT8 0  // without a byte dot product, activations stay float32
 #endif
 
-// QX_EMULATED is the tests' build of AVX-512 on SIMDe, which would take many minutes to unroll.
-#if QX_EMULATED
+// QX_EMULATED is the tests' build of AVX-512 on SIMDe. It and a sanitized build would take many minutes to unroll.
+#if QX_EMULATED || defined(__SANITIZE_ADDRESS__)
 #define INLINED
 #define UNROLL
 #else

@@ -50,6 +50,8 @@ def _group_values(weight, rows, first, CODING: tl.constexpr, RUNS: tl.constexpr,
     if CODING.ragged:
         columns = tl.minimum(first + tl.arange(0, RUNS), shape.columns - 1)
         group = tl.load((weight.data + shape.groups).to(tl.pointer_type(tl.int32)) + columns)
+    elif CODING.one_group:
+        group = tl.zeros((RUNS,), tl.int32)
     elif CODING.group_size:
         group = first // CODING.group_size + tl.arange(0, RUNS)
     else:
