@@ -9,8 +9,10 @@ bench: $(INSTALLED) gptqmodel
 test-cross: $(INSTALLED)
 	$(PYTEST) -n 2 --dist loadgroup -m cross tests/kernels
 
+# ASan holds freed memory back, so the test of flat memory is left to `make test`.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 test-sanitize: $(INSTALLED)
 	CFLAGS="$(SANITIZE)" CXXFLAGS="$(SANITIZE)" LDFLAGS="$(SANITIZE)" $(PYTHON) setup.py -q build --build-lib build/sanitized
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-		$(PYTHON) -P -m pytest -q -s -o pythonpath="build/sanitized ." --import-mode=append tests/kernels
+		$(PYTHON) -P -m pytest -q -s -o pythonpath="build/sanitized ." --import-mode=append tests/kernels \
+		-k "not flat_memory"

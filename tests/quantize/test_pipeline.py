@@ -1,5 +1,6 @@
 import json
 import shutil
+import select
 import signal
 import subprocess
 import sys
@@ -201,8 +202,9 @@ def test_ctrl_c_stops_the_search_of_a_large_layer_promptly(tmp_path):
         next(line for line in process.stderr if "o_proj" in line)
         time.sleep(2)
         process.send_signal(signal.SIGINT)
-        assert process.wait(3) == 130
+        assert select.select([process.stderr], [], [], 3)[0]  # unloading torch afterwards can take seconds more
         assert process.stderr.read().strip() == "qx: interrupted"
+        assert process.wait() == 130
     assert not (tmp_path / "out").exists()
 
 

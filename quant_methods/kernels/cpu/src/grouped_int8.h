@@ -107,11 +107,12 @@ inline auto group_expander(const Part& part) {
   return minimums ? expand_groups<FLOAT16, 0, 0, 1> : expand_groups<FLOAT16, 0, 0, 0>;
 }
 
-// Vectors of outputs whose weights for a chunk fit in the registers. They share each load of the activations.
-constexpr int HELD = LANES == 8 ? 1 : 2;
+// Vectors of outputs whose weights for a chunk are held, and share each load of the activations. They overflow AVX2's
+// registers, but reloading them still costs less.
+constexpr int HELD = 2;
 
 // Rows whose dot products are interleaved, so that none waits for its own last result.
-constexpr int INTERLEAVED = 2;
+constexpr int INTERLEAVED = LANES == 8 ? 3 : 2;
 
 // Adds one chunk's products to `sums`, which is [ROWS, TILE], at HELD vectors from `first_lane` on.
 template <int BITS, int STEP, bool OFFSETS, int ROWS>
