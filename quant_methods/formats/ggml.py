@@ -16,9 +16,8 @@ from quant_methods.errors import CheckpointError
 from quant_methods.formats.bitfields import Flipped, Joined, Merged, ParitySigns, Picks, Place, Runs, Trits
 from quant_methods.formats.bits import as_bytes
 from quant_methods.formats.reader import Arrays, Blocks, Reader, Tensors, check_finite
-from quant_methods.formats.tables import E2M1, IQ4
 from quant_methods.weights.layout import Part
-from quant_methods.weights.matrices import Grouped
+from quant_methods.weights.matrices import E2M1, IQ4, Grouped
 
 if TYPE_CHECKING:
     from quant_methods.formats.ggml_repacking import Moves

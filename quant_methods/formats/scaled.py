@@ -17,9 +17,8 @@ from quant_methods.checkpoint.tensors import FLOAT_DTYPES, ITEM_SIZES
 from quant_methods.errors import CheckpointError
 from quant_methods.formats.bits import as_bytes, as_float32, pack_stream, unpack_stream
 from quant_methods.formats.reader import Arrays, Blocks, Reader, Tensors, check_finite
-from quant_methods.formats.tables import E2M1
 from quant_methods.weights.layout import Part
-from quant_methods.weights.matrices import FLOAT8_TABLES, SCALE_DTYPES, Grouped, ceil_div
+from quant_methods.weights.matrices import E2M1, FLOAT8_TABLES, SCALE_DTYPES, Grouped, ceil_div
 
 INPUT_SCALES = "pre_quant_scale"  # ModelOpt's AWQ and SmoothQuant
 

@@ -19,6 +19,8 @@ RING = 256  # values in one trellis ring
 
 SCALE_DTYPES = (*FLOAT_DTYPES, "float8_e4m3fn", "float8_e8m0fnu")
 FLOAT8_TABLES = ("float8_e4m3fn", "float8_e5m2")
+E2M1 = tuple(sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
+IQ4 = tuple(map(float, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)))
 CODEBOOKS = ("3inst", "mcg", "mul1")
 
 

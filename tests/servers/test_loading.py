@@ -9,7 +9,7 @@ from tests.gguf.files import model_file
 from tests.servers.checkpoints import FAMILIES, GPTQ, MOE, around_layer, plain_gguf, random_gptq, rounded
 from tests.servers.in_process import score_all
 from tests.servers.reference import ATTENTION, EACH_ENGINE, TOLERANCE, distance, logprobs, write_adapter
-from tests.transformers.helpers import edited, without
+from tests.transformers.helpers import edited, saved_tensors, without
 from tests.transformers.test_regrouping import CASES as REGROUPED
 
 pytestmark = pytest.mark.servers
@@ -24,14 +24,27 @@ SOUND = (
     "fused on disk",
     "transposed",
     "Mixtral's names",
+    "Gemma 3 with a head",
+    "Cohere with a copy of its embedding",
 )
-ADAPTED = ("adapter beside experts", "adapter on parts of fused layers", "adapter on whole fused layers")
+ADAPTED = (
+    "adapter beside experts",
+    "adapter on parts of fused layers",
+    "adapter on whole fused layers",
+    "adapter with a copy of the embedding",
+)
 REFUSALS = {
     "no projection": f"{LAYER}.self_attn.k_proj.weight",
     "no norm": f"{LAYER}.input_layernorm.weight",
     "no expert": f"{LAYER}.mlp.experts.2.up_proj.weight",
     "a layer too many": LAYER,
     "a bias too many": f"{LAYER}.mlp.up_proj.bias is not zero",
+    "a bias too many, on a dense layer": f"{LAYER}.self_attn.k_proj.bias is not zero",
+    "a dense layer too wide": f"{LAYER}.mlp.down_proj is [96, 192]",
+    "Cohere with a head": "lm_head.weight differs from the embedding",
+    "pooling": "sentence-transformers",
+    "adapter with a changed embedding": "changes base_model.model.model.embed_tokens.base_layer.weight",
+    "adapter with DoRA": "dora",
     "speculation": "does not support speculative decoding",
     "load balancing": "does not support expert load balancing",
     "adapter on experts": "experts.0.down_proj",
@@ -80,9 +93,25 @@ def models(tmp_path_factory):
     for name in REGROUPINGS:
         source, edit, config = REGROUPED[name]
         found[name] = edited(source, folder / name, edit, **config)
+    odd = random_gptq(folder / "odd", "qwen3", dense=["k_proj", "down_proj"], **sizes)
+    gemma = random_gptq(folder / "gemma", "gemma3_text", **sizes)
+    cohere = random_gptq(folder / "cohere", "cohere", **sizes)
+    pooling = edited(GPTQ, folder / "pooling")
+    (pooling / "modules.json").write_text("[]")
+
+    def having(source, name, key, values):
+        return edited(source, folder / name, lambda tensors: tensors.update({key: values.half()}))
+
+    embedding = saved_tensors(cohere)["model.embed_tokens.weight"]
     return found | {
+        "Gemma 3 with a head": having(gemma, "gemma head", "lm_head.weight", torch.randn(500, 96) / 8),
+        "Cohere with a copy of its embedding": having(cohere, "cohere copy", "lm_head.weight", embedding),
+        "Cohere with a head": having(cohere, "cohere head", "lm_head.weight", -embedding),
+        "a bias too many, on a dense layer": having(odd, "k bias", f"{LAYER}.self_attn.k_proj.bias", torch.ones(32)),
+        "a dense layer too wide": having(odd, "wide", f"{LAYER}.mlp.down_proj.weight", torch.ones(96, 192)),
+        "pooling": pooling,
         "rotated GPTQ": random_gptq(folder / "rotated", rotation="hadamard", **sizes),
-        "partly dense with odd sizes": random_gptq(folder / "odd", "qwen3", dense=["k_proj"], **sizes),
+        "partly dense with odd sizes": odd,
         "packed tied embedding": model_file("qwen3"),
         "fused on disk": plain_gguf(folder, "phi3"),
         "transposed": model_file("gpt2"),
@@ -104,6 +133,14 @@ def cases(engine, models, tmp_path_factory):
 
     gguf, plain = corpus_folder("gguf-lora") / "tiny-llama-Q8_0.gguf", corpus_folder("lora-r8-all-linear")
     embeddings = {"options": OPTIONS[engine]["embeddings"]}
+
+    def with_embedding(factor):
+        case = adapted(GPTQ, ["embed_tokens", "o_proj"])
+        copy = factor * saved_tensors(GPTQ)["model.embed_tokens.weight"].float()
+        tensors = saved_tensors(case["adapter"]) | {"base_model.model.model.embed_tokens.base_layer.weight": copy}
+        save_file(tensors, case["adapter"] / "adapter_model.safetensors")
+        return case | embeddings
+
     return {name: {"model": model} for name, model in models.items()} | {
         "speculation": {"model": GPTQ, "options": OPTIONS[engine]["speculation"]},
         "load balancing": {"model": MOE, "options": {"enable_eplb": True}},
@@ -113,6 +150,9 @@ def cases(engine, models, tmp_path_factory):
         "adapter on parts of fused layers": adapted(GPTQ, ["k_proj", "up_proj"]),
         "adapter on whole fused layers": adapted(models["fused on disk"], "all-linear"),
         "adapter where the engine has none": adapted(models["transposed"], ["c_attn"], fan_in_fan_out=True),
+        "adapter with a copy of the embedding": with_embedding(1),
+        "adapter with a changed embedding": with_embedding(1.1),
+        "adapter with DoRA": adapted(GPTQ, ["o_proj"], use_dora=True),
         "adapter with patterns": {"model": GPTQ, "adapter": corpus_folder("lora-rslora-patterns")},
         "adapter on experts": {"model": MOE, "adapter": expert_adapter(tmp_path_factory.mktemp("lora"))},
         "adapter on a packed embedding": adapted(gguf, ["embed_tokens", "o_proj"]),
@@ -172,7 +212,7 @@ def test_experts_with_biases_are_refused(engine, results):
 
 @pytest.mark.parametrize("name", REFUSALS)
 def test_a_refusal_names_the_cause(name, results):
-    assert isinstance(results[name], str) and REFUSALS[name] in results[name]
+    assert isinstance(results[name], str) and REFUSALS[name].lower() in results[name].lower()
 
 
 def test_a_private_name_that_is_gone_is_named(engine, results):

@@ -15,7 +15,7 @@ from quant_methods.formats.stored import StoredWeight
 from quant_methods.weights.packed import PackedWeight
 from qx.fusions import Piece
 from qx.serving.shapes import DenseShapes
-from qx.serving.tracing import Source, StandIn
+from qx.serving.tracing import Source, StandIn, labelled
 
 NUMBERED = {".gate_proj.": ".w1.", ".down_proj.": ".w2.", ".up_proj.": ".w3."}
 
@@ -25,6 +25,7 @@ class DenseView:
 
     def __init__(self, checkpoint: Checkpoint, weights: Mapping[str, StoredWeight], shapes: DenseShapes) -> None:
         self._checkpoint, self._weights, self._shapes = checkpoint, weights, shapes
+        self._transposed = set(shapes["transposed"])
         # A fused weight is asked for once for each of its parts, in a row.
         self._load, self._join = lru_cache(1)(self._read_stored), lru_cache(1)(self._read_regrouped)
         packed = {key for stored in weights.values() for key in stored.tensors}
@@ -35,21 +36,23 @@ class DenseView:
 
     def stream(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
         """In order of name, as the engines' loaders group by prefix."""
-        stand_ins = {f"{name}.weight": source for name, source in self.sources.items()}
-        transposed = set(self._shapes["transposed"])
-        for name in sorted(self.tensors.keys() | stand_ins.keys()):
-            if source := stand_ins.get(name):
-                stand_in = StandIn.of(source, dtype)
-                tensor = stand_in.t() if source.name in transposed else stand_in
-            elif name.endswith(".bias") and (source := self.sources.get(name.removesuffix(".bias"))):
-                tensor = self.tensors[name].read()[: source.size[0]]  # padded along with its weight
-            else:
-                tensor = self.tensors[name].read()
+        for name in sorted({*self.tensors, *(f"{module}.weight" for module in self.sources)}):
+            tensor = self.tensor(name, dtype)
             if re.search(r"\.experts\.\d+\.gate_up_proj\.weight$", name):
                 for half, rows in zip(("gate", "up"), tensor.chunk(2), strict=True):
                     yield self._engine_name(name.replace("gate_up", half)), rows
             else:
                 yield self._engine_name(name), tensor
+
+    def tensor(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        """A dense tensor, or the stand-in of a packed one."""
+        module, _, kind = name.rpartition(".")
+        source = self.sources.get(module)
+        if source and kind == "weight":
+            stand_in = StandIn.of(source, dtype)
+            return stand_in.t() if module in self._transposed else stand_in
+        tensor = labelled(self.tensors[name].read(), module)
+        return tensor[: source.size[0]] if source and kind == "bias" else tensor  # padded along with its weight
 
     def _engine_name(self, name: str) -> str:
         """The engines know experts only by the names in each architecture's original checkpoints."""

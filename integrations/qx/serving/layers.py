@@ -73,7 +73,7 @@ class PackedLinearMethod:
         if target not in built:
             pieces = list(target.pieces.values())
             target.pieces.clear()
-            if all(piece.source is None for piece in pieces):
+            if all(isinstance(piece.value, torch.Tensor) for piece in pieces):
                 data, layout, table = _fill(pieces, target.size, dtype), None, None
             else:
                 weight = _join(pieces, range(target.size[0]), target, dtype)

@@ -13,6 +13,7 @@ from torch import nn
 
 from quant_methods.checkpoint.tensors import StoredTensor
 from quant_methods.errors import CheckpointError
+from quant_methods.export.architecture import EMBEDDINGS, find_module
 from quant_methods.formats import find_weights
 from quant_methods.kernels import ops
 from qx.serving.dense_view import DenseView
@@ -21,6 +22,7 @@ from qx.serving.staging import read_source
 from qx.serving.tracing import Blank, Target
 
 NAMES_SHOWN = 8
+HEAD = "lm_head.weight"
 
 
 def load_model(
@@ -38,6 +40,7 @@ def load_model(
         parameter.data.fill_(torch.nan)
 
     model.load_weights(view.stream(dtype))
+    _load_skipped_head(model, view, dtype, is_whole)
 
     unfilled = [name for name, parameter in plain.items() if parameter.isnan().any()]
     unfilled += [f"{target.name} from row {row}" for target in targets if (row := _first_unfilled(target)) is not None]
@@ -51,7 +54,7 @@ def load_model(
         _check_biases(layer, view.tensors)
     for layer in layers:
         _method(layer).build(layer, device, built)
-    model.load_weights = _refuse_update
+    model.load_weights, model.qx_folder = _refuse_update, folder
 
     if expanded := [name for name, source in sources.items() if source.expanded]:
         logger.warning("qx: the engine needs these weights dense, so they are not packed: %s", _some(expanded))
@@ -76,6 +79,19 @@ def _trace(model: nn.Module, layers: list[nn.Module]) -> list[Target]:
                 blanks[parameter] = Blank.replacing(parameter, names[parameter])
             setattr(layer, attribute, blanks[parameter])
     return [blank.owner for blank in blanks.values()]
+
+
+def _load_skipped_head(model: Any, view: DenseView, dtype: torch.dtype, is_whole: bool) -> None:
+    """Models that expect a tied head pass over a stored one, whether or not they have a layer for it."""
+    stored, embedding = view.tensors.get(HEAD), find_module(view.tensors, EMBEDDINGS)
+    if not stored and "lm_head" not in view.sources:
+        return
+    heads = [parameter for name, parameter in model.named_parameters() if name.endswith(HEAD)]  # not a tied one
+    for head in heads:
+        if isinstance(head, Blank) and not head.owner.pieces:
+            head.weight_loader(head, view.tensor(HEAD, dtype))  # type: ignore[attr-defined]
+    if is_whole and stored and not heads and not (embedding and stored.read().equal(view.tensors[embedding].read())):
+        raise CheckpointError(f"{stored.name} differs from the embedding, which the engine's model uses as its head")
 
 
 def _first_unfilled(target: Target) -> int | None:

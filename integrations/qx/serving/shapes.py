@@ -1,4 +1,4 @@
-"""The shape that each packed weight has in the dense architecture.
+"""The shape that each weight has in the dense architecture.
 
 An engine takes its slice of a weight without checking the whole, so one that is too large would load silently. And
 EXL3 pads its matrices, so that only the architecture knows their true size.
@@ -61,10 +61,15 @@ def dense_shapes(
                 _check(source, weights.get(source) or tensors[f"{source}.weight"], (outputs, inputs), shapes)
     present |= {f"{name}.weight" for name in shapes["regrouped"]}
 
-    for name, stored in weights.items():
+    dense = {name.removesuffix(".weight"): tensor for name, tensor in tensors.items() if name.endswith(".weight")}
+    matrices: dict[str, StoredWeight | StoredTensor] = {**dense, **weights}
+    for name, stored in matrices.items():
         module = modules.get(name, modules.get(f"{model.base_model_prefix}.{name}"))
         if isinstance(module, Conv1D):
             inputs, outputs = module.weight.shape
+            if name not in weights:
+                _check(name, stored, (inputs, outputs), shapes)
+                continue
             shapes["transposed"].append(name)
         elif isinstance(module, torch.nn.Linear | torch.nn.Embedding):
             outputs, inputs = module.weight.shape
@@ -75,6 +80,8 @@ def dense_shapes(
         else:
             continue
         _check(name, stored, (outputs, inputs), shapes)
+        if (bias := tensors.get(f"{name}.bias")) and bias.shape not in ((outputs,), stored.shape[:1]):
+            raise CheckpointError(f"{bias.name} is {list(bias.shape)}, but the config makes it [{outputs}]")
 
     present |= {f"{model.base_model_prefix}.{name}" for name in present}
     shapes["absent"] = [name for name, p in parameters.items() if name not in present and p.ndim < 3]

@@ -23,6 +23,7 @@ from quant_methods.checkpoint import find_checkpoint, open_checkpoint
 from quant_methods.checkpoint.contents import Checkpoint
 from quant_methods.checkpoint.tensors import FileTensor
 from quant_methods.errors import CheckpointError
+from quant_methods.export.architecture import without_quantization
 from quant_methods.formats import find_weights
 from qx.serving.shapes import DenseShapes, dense_shapes
 from qx.serving.support import FLAG_NEEDED
@@ -45,6 +46,8 @@ def stage(model: str, *, with_tokenizer: bool = True, **hub_options: Any) -> Sta
     location, gguf_file = find_checkpoint(path, gguf_file, **hub_options)
     if "vision_config" in checkpoint.config:
         raise CheckpointError(f"{model} is a vision model, which qx does not serve")
+    if location.find("modules.json"):  # its pooling and projections would be left behind
+        raise CheckpointError(f"{model} is a sentence-transformers model (modules.json), which qx does not serve")
 
     # Opening has downloaded every shard, so the workers need only a local path.
     main_file = location.require(gguf_file or "config.json")
@@ -85,7 +88,7 @@ def _staging_root() -> Path:
 
 
 def _dense_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    config = {k: v for k, v in checkpoint.config.items() if k not in ("quantization_config", "compression_config")}
+    config = without_quantization(checkpoint.config)
     has_head = any(name.startswith("lm_head.") and name != "lm_head.bias" for name in checkpoint.tensors)
     if has_head:  # some writers store a quantized head and leave the flag set
         config["tie_word_embeddings"] = False

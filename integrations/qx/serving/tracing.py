@@ -32,7 +32,13 @@ class Region(NamedTuple):
 class Piece(NamedTuple):
     region: Region
     value: PackedWeight | torch.Tensor
-    source: str | None  # the packed module that it was cut from
+    source: str | None  # the module that it was cut from, unless the engine computed it
+
+
+def labelled(tensor: torch.Tensor, source: str) -> torch.Tensor:
+    """A dense tensor, marked so that a piece cut from it knows its module."""
+    tensor.untyped_storage().qx_source = source  # type: ignore[attr-defined]
+    return tensor
 
 
 @dataclass(eq=False)
@@ -167,4 +173,7 @@ class Blank(TracedTensor):
         elif isinstance(value, StandIn) and (part := value.region()):
             self.owner.pieces[region] = Piece(region, value.cut(part), value.owner.name)
         else:
-            self.owner.pieces[region] = Piece(region, value.to("cpu", self.dtype, copy=True).contiguous(), None)
+            source = (
+                value.owner.name if isinstance(value, StandIn) else getattr(value.untyped_storage(), "qx_source", None)
+            )
+            self.owner.pieces[region] = Piece(region, value.to("cpu", self.dtype, copy=True).contiguous(), source)

@@ -43,7 +43,8 @@ def redirect(arguments: ServerArgs) -> None:
         {
             "speculative decoding": arguments.speculative_algorithm,
             "expert load balancing": arguments.enable_eplb,
-            "data-parallel attention": arguments.attn_dp_size > 1,
+            "data-parallel attention": arguments.attn_dp_size > 1 or arguments.dwdp_size > 1,
+            "data-parallel experts": arguments.moe_dp_size > 1,
             f"--moe-a2a-backend {arguments.moe_a2a_backend}": arguments.moe_a2a_backend not in (None, "none"),
             f"--moe-runner-backend {arguments.moe_runner_backend}": arguments.moe_runner_backend != "auto",
             f"--load-format {arguments.load_format}": arguments.load_format not in ("auto", "safetensors", "gguf"),

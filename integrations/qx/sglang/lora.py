@@ -15,6 +15,7 @@ from sglang.srt.lora.lora_manager import LoRAManager
 
 from qx.fusions import FUSIONS
 from qx.seams import engine_seams
+from qx.serving.adapters import refuse_changed_copy
 from qx.serving.support import refuse_expert_adapters, refuse_features
 
 # What an adapter's config may ask of PEFT, and SGLang would pass over.
@@ -24,6 +25,7 @@ IGNORED_OPTIONS = (
     "target_parameters",
     "alora_invocation_tokens",
     "layer_replication",
+    "use_dora",
     "use_bdlora",
     "use_qalora",
 )
@@ -47,11 +49,12 @@ def follow_config(initialize: Callable[..., None], adapter: LoRAAdapter, *args: 
 
 
 @engine_seams("sglang")
-def check_tensor(process: Callable[..., None], adapter: LoRAAdapter, name: str, *args: Any) -> None:
+def check_tensor(process: Callable[..., None], adapter: LoRAAdapter, name: str, tensor: Any, *args: Any) -> None:
     """SGLang adapts experts inside its own MoE kernels only, and drops the tensors that it has no place for."""
     refuse_expert_adapters(f"the adapter {adapter.config.path}", [name])
     refuse_features("SGLang", {f"the tensor {name} of {adapter.config.path}": not KNOWN_TENSORS.search(name)})
-    process(adapter, name, *args)
+    refuse_changed_copy(f"the adapter {adapter.config.path}", name, tensor, adapter.base_model.qx_folder)
+    process(adapter, name, tensor, *args)
     is_kept = name in adapter.embedding_layers or any(name in layer.weights for layer in adapter.layers)
     if ".lora_" in name and not is_kept:
         model = type(adapter.base_model).__name__

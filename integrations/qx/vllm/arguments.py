@@ -15,7 +15,7 @@ def redirect(arguments: EngineArgs) -> None:
     refuse_features(
         "vLLM",
         {
-            "speculative decoding": arguments.speculative_config,
+            "speculative decoding": arguments.speculative_config or arguments.spec_method or arguments.spec_model,
             "expert load balancing": arguments.enable_eplb,
             f"--load-format {arguments.load_format}": arguments.load_format not in ("auto", "safetensors", "gguf"),
             "online quantization": arguments.quantization_config,

@@ -43,7 +43,6 @@ class QxModelLoader(BaseModelLoader):
         is_whole = parallel.pipeline_parallel_size == 1 and not parallel.enable_expert_parallel
         load_model(model, model_config.model, model_config.dtype, device, logger, is_whole=is_whole)
         if self.vllm_config.lora_config:
-            model.is_loaded_by_qx = True
             refuse_packed_embedding_adapters(model, self.vllm_config.lora_config)
             open_fused_attention(model)
             keep_adapters_off_experts(model, self.vllm_config.lora_config)

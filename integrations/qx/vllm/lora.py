@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file
+from torch import Tensor
 from vllm.config.lora import LoRAConfig
+from vllm.lora.utils import get_adapter_absolute_path
 from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
@@ -15,6 +19,7 @@ from vllm.model_executor.models.utils import is_pp_missing_parameter
 from vllm.model_executor.utils import get_packed_modules_mapping
 
 from qx.seams import engine_seams, wrap
+from qx.serving.adapters import refuse_changed_copy
 from qx.serving.support import refuse_expert_adapters, refuse_features
 
 
@@ -50,9 +55,19 @@ def _check_adapter(load: Callable[..., Any], worker: WorkerLoRAManager, request:
     adapter = load(worker, request)
     with engine_seams("vllm"):
         manager = worker._adapter_manager
-        if getattr(manager.model, "is_loaded_by_qx", False):
-            _refuse_unplaced(f"the adapter {request.lora_path}", adapter, manager)
+        if folder := getattr(manager.model, "qx_folder", None):
+            origin = f"the adapter {request.lora_path}"
+            _refuse_unplaced(origin, adapter, manager)
+            if any(name.endswith(("embed_tokens", "lm_head")) for name in adapter.loras):
+                for name, tensor in _saved_tensors(request.lora_path).items():
+                    refuse_changed_copy(origin, name, tensor, folder)
     return adapter
+
+
+def _saved_tensors(path: str) -> dict[str, Tensor]:
+    file = Path(get_adapter_absolute_path(path), "adapter_model.safetensors")
+    refuse_features("vLLM", {f"a pickled adapter on an embedding or head ({path})": not file.is_file()})
+    return load_file(file)
 
 
 def _refuse_unplaced(origin: str, adapter: Any, manager: Any) -> None:

@@ -13,10 +13,9 @@ from torch import Tensor
 from quant_methods.kernels.triton.device.instructions import NUMBERS
 from quant_methods.kernels.triton.resident import to_device
 from quant_methods.weights.layout import Part
-from quant_methods.weights.matrices import Dense, Grouped, RowTrellis, Trellis
+from quant_methods.weights.matrices import E2M1, Dense, Grouped, RowTrellis, Trellis
 from quant_methods.weights.tables import grid_values
 
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 WIDEST_TILE = 128
 
 
