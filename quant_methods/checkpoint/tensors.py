@@ -10,6 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -104,6 +105,14 @@ class MemoryTensor(StoredTensor):
 
     def read(self, rows: slice = slice(None)) -> torch.Tensor:
         return (self.tensor[rows] if self.shape else self.tensor).to("cpu", copy=True)
+
+
+def transposed(tensor: StoredTensor) -> StoredTensor:
+    return DerivedTensor(tensor.name, tensor.dtype, tensor.shape[::-1], partial(_read_transposed, tensor))
+
+
+def _read_transposed(tensor: StoredTensor, rows: slice) -> torch.Tensor:
+    return tensor.read().T[rows].contiguous()
 
 
 def as_bits(tensor: torch.Tensor) -> np.ndarray:

@@ -5,6 +5,7 @@ No model class is needed: a module that nothing here recognises keeps its name a
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -18,11 +19,24 @@ HEADS = ("lm_head", "embed_out")
 EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings")
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj", "block_sparse_moe": "mlp"}
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _CONV1D_TYPES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
 _WRAPPERS = ("base_model", "model", "transformer", "language_model", "base_layer")
 _TOWER = re.compile("vision|visual|audio|projector")
 _EXPERT = re.compile(r"\.experts\.\d+\.")
+
+
+def config_sections(config: dict[str, Any]) -> list[dict[str, Any]]:
+    return [config, *(value for key, value in config.items() if key.endswith("_config") and type(value) is dict)]
+
+
+def without_quantization(source: dict[str, Any]) -> dict[str, Any]:
+    config = copy.deepcopy(source)
+    for section in config_sections(config):
+        for key in [key for key in section if key.strip().lower() in _QUANTIZATION_KEYS]:
+            del section[key]
+    return config
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:

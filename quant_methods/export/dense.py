@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from quant_methods.checkpoint.contents import Checkpoint
-from quant_methods.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
+from quant_methods.checkpoint.tensors import FLOAT_DTYPES, StoredTensor, transposed
 from quant_methods.errors import CheckpointError
 from quant_methods.export import views
 from quant_methods.export.adapter import Adapter, read_adapter
-from quant_methods.export.architecture import EMBEDDINGS, HEADS, find_module, is_conv1d, model_dtype, true_shape
+from quant_methods.export.architecture import (
+    EMBEDDINGS,
+    HEADS,
+    config_sections,
+    find_module,
+    is_conv1d,
+    model_dtype,
+    true_shape,
+    without_quantization,
+)
 from quant_methods.export.completeness import faults, spare_biases
 from quant_methods.export.merging import merge
 from quant_methods.export.naming import as_transformers_reads
@@ -22,8 +30,6 @@ from quant_methods.formats import StoredWeight, find_weights
 from quant_methods.formats.reader import ACTIVATION_SCALES
 
 __all__ = ["check_device", "dense_checkpoint", "read_adapter", "unquantized_tensors", "write_tensors"]
-
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 
 
 def dense_checkpoint(
@@ -45,7 +51,7 @@ def dense_checkpoint(
     for name, weight in weights.items():
         shape = true_shape(weight, checkpoint.config)
         tensor = dequantized(weight, shape)
-        tensors[f"{name}.weight"] = views.transposed(tensor) if is_conv1d(name, checkpoint.config) else tensor
+        tensors[f"{name}.weight"] = transposed(tensor) if is_conv1d(name, checkpoint.config) else tensor
         if (bias := tensors.get(f"{name}.bias")) and bias.shape != shape[:1]:
             if bias.shape != weight.shape[:1]:
                 raise CheckpointError(f"{bias} has the wrong shape: {name} has {shape[0]} outputs")
@@ -54,7 +60,8 @@ def dense_checkpoint(
     if adapter:
         tensors = merge(tensors, checkpoint.config, adapter)
 
-    changed = {key for key, tensor in tensors.items() if tensor is not checkpoint.tensors.get(key)}
+    stored = set(map(id, checkpoint.tensors.values()))  # under any name
+    changed = {key for key, tensor in tensors.items() if id(tensor) not in stored}
     config = _dense_config(checkpoint.config, target, tensors, changed)
     # In a 16-bit model, float32 is kept for a reason, as for a router's bias. In GGUF it is just the custom.
     keeps_float32 = model_dtype(checkpoint.config) != "float32" and checkpoint.quantization.get("quant_method") != "qx"
@@ -88,11 +95,8 @@ def unquantized_tensors(checkpoint: Checkpoint, weights: dict[str, StoredWeight]
 def _dense_config(
     source: dict[str, Any], dtype: str, tensors: dict[str, StoredTensor], changed: set[str]
 ) -> dict[str, Any]:
-    config = copy.deepcopy(source)
-    sections = [config, *(value for key, value in config.items() if key.endswith("_config") and type(value) is dict)]
-    for section in sections:
-        for key in [key for key in section if key.strip().lower() in _QUANTIZATION_KEYS]:
-            del section[key]
+    config = without_quantization(source)
+    for section in config_sections(config):
         section.update({key: dtype for key in ("dtype", "torch_dtype") if key in section})
     config["dtype"] = dtype
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from quant_methods.checkpoint.tensors import StoredTensor
+from quant_methods.checkpoint.tensors import StoredTensor, transposed
 from quant_methods.errors import CheckpointError
 from quant_methods.export import views
 from quant_methods.export.architecture import FUSED, MIXTRAL_NAMES, attention_widths, text_config
@@ -84,7 +84,7 @@ def _stacked(tensors: Tensors, model_type: str) -> Tensors:
         elif match[4] == "bias":
             stacks.setdefault(f"{match[1]}.{match[3]}_bias", {})[int(match[2])] = tensor
         else:
-            stacks.setdefault(f"{match[1]}.{match[3]}", {})[int(match[2])] = views.transposed(tensor)
+            stacks.setdefault(f"{match[1]}.{match[3]}", {})[int(match[2])] = transposed(tensor)
     for name, experts in stacks.items():
         if missing := set(range(len(experts))) - experts.keys():
             raise CheckpointError(f"the checkpoint has no expert {min(missing)} of {name}")

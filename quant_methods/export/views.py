@@ -50,10 +50,6 @@ class Dequantizer:
         return ops.dequantize(self._last[1], Layout.of(window), getattr(torch, self._dtype)).cpu()
 
 
-def transposed(tensor: StoredTensor) -> StoredTensor:
-    return DerivedTensor(tensor.name, tensor.dtype, tensor.shape[::-1], lambda rows: tensor.read().T[rows].contiguous())
-
-
 def narrowed(tensor: StoredTensor, start: int, count: int) -> StoredTensor:
     def read(rows: slice) -> torch.Tensor:
         first, last, _ = rows.indices(count)

@@ -1,6 +1,6 @@
 import json
-import shutil
 import select
+import shutil
 import signal
 import subprocess
 import sys

@@ -4,11 +4,13 @@ import json
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from quant_methods.quantize.rtn import round_to_nearest
 from qx import QxConfig
+from qx.quantizing import Recipe, quantize
 from tests.corpus import corpus_folder, relative_error
 from tests.transformers.helpers import (
     IDS,
@@ -120,7 +122,7 @@ def test_an_encoder_decoder(tmp_path):
 def test_mxfp4_experts_with_biases_match_transformers_own_dequantizer(tmp_path):
     dense = tiny_dense(tmp_path / "dense", "gpt_oss", **MORE["gpt_oss"])
 
-    def quantize(tensors):
+    def to_mxfp4(tensors):
         for key in [key for key in tensors if key.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
             count, columns, rows = tensors.pop(key).shape
             blocks = torch.randint(256, (count, rows, columns // 32, 16), dtype=torch.uint8)
@@ -129,12 +131,31 @@ def test_mxfp4_experts_with_biases_match_transformers_own_dequantizer(tmp_path):
             dense.get_parameter(key).data = convert_moe_packed_tensors(blocks, scales).float()
 
     model = load(
-        edited(tmp_path / "dense", tmp_path / "mxfp4", quantize, quantization_config={"quant_method": "mxfp4"})
+        edited(tmp_path / "dense", tmp_path / "mxfp4", to_mxfp4, quantization_config={"quant_method": "mxfp4"})
     )
     assert len(packed_names(model)) == 8
     assert relative_error(logits(model), logits(dense)) < 1e-4
     model.save_pretrained(tmp_path / "saved")
     assert_same_bits(saved_tensors(tmp_path / "saved"), saved_tensors(tmp_path / "mxfp4"))
+    check_merge_reloads(model, ["gate_up_proj", "down_proj"], tmp_path / "merged")
+
+
+def test_a_merged_exl3_layer_loses_the_padding_of_its_bias(tmp_path):
+    tiny_dense(tmp_path / "dense", "qwen2")
+    quantize(tmp_path / "dense", tmp_path / "exl3", Recipe("exl3", 2, "rtn"))
+
+    def pad(tensors):
+        for key in [key for key in tensors if key.endswith(".bias")]:
+            tensors[key] = torch.nn.functional.pad(tensors[key], (0, -len(tensors[key]) % 128))
+
+    check_merge_reloads(load(edited(tmp_path / "exl3", tmp_path / "padded", pad)), ["k_proj"], tmp_path / "merged")
+
+
+def check_merge_reloads(model, targets, folder):
+    adapted = get_peft_model(model, LoraConfig(target_modules=targets, init_lora_weights=False))
+    wanted = logits(adapted)
+    adapted.merge_and_unload().save_pretrained(folder)
+    assert relative_error(logits(load(folder)), wanted) < 1e-4
 
 
 @pytest.mark.parametrize(("bits", "group_size"), [(2, 32), (3, 128), (4, 96), (8, -1)])

@@ -41,6 +41,8 @@ def tensor_parallel(folder):
         assert relative_error(model(IDS).logits, logits(whole)) < 1e-4, source  # autograd takes another path
         held = [sum(m.get_submodule(name).packed.nbytes for name in packed_names(m)) for m in (model, whole)]
         assert held[0] < 0.9 * held[1], source
+    shortcuts = load(GPTQ, torch.float16, tp_plan="auto")
+    assert relative_error(logits(shortcuts), logits(load(GPTQ))) < 0.02
     with pytest.raises(NotImplementedError, match="saving"):
         model.save_pretrained(folder / "saved")
     with pytest.raises(NotImplementedError, match="adapters"):

@@ -7,9 +7,11 @@ from collections import Counter
 import pytest
 import torch
 import transformers
+from accelerate import cpu_offload
 from packaging.version import Version
 from peft import LoraConfig, get_peft_model
 from transformers import StaticCache
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from quant_methods.kernels import ops
 from quant_methods.kernels.cpu import _native
@@ -73,6 +75,24 @@ def test_other_architectures_keep_their_own_arithmetic(model_type, config, tmp_p
     dense.save_pretrained(tmp_path)
     fast, plain = (load(tmp_path, dtype, QxConfig(**ROUND)) for dtype in (torch.float16, torch.float32))
     assert relative_error(logits(fast), logits(plain)) < 0.005
+
+
+@pytest.mark.parametrize("patched", [LlamaMLP, LlamaRMSNorm])
+def test_a_patched_class_runs_its_patch(patched, monkeypatch):
+    before = load(GPTQ, torch.float16)
+    monkeypatch.setattr(patched, "forward", lambda self, x: x / 2)
+    for model in before, load(GPTQ, torch.float16):
+        assert relative_error(logits(model), logits(load(GPTQ))) < 0.02
+
+
+def test_offloading_is_not_bypassed():
+    resident = logits(load(GPTQ, torch.float16))
+    assert relative_error(logits(cpu_offload(load(GPTQ, torch.float16), "cpu")), resident) < 0.02
+
+
+def test_any_true_value_asks_for_exactness():
+    exact = [logits(load(GPTQ, torch.float16, QxConfig(exact=value))) for value in (1, True)]
+    assert torch.equal(*exact)
 
 
 def test_a_padded_batch_decodes_as_its_rows_do_alone():

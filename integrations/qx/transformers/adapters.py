@@ -22,7 +22,7 @@ from quant_methods.checkpoint.location import HUB_OPTIONS
 from qx.seams import SeamError, after_import, engine_seams, wrap
 from qx.transformers import expert_adapters, parallel
 from qx.transformers.experts import SplitExperts
-from qx.transformers.modules import PackedModule, refuse_if_offloaded, uncounted_parameters
+from qx.transformers.modules import PackedModule, mark_untied, refuse_if_offloaded, uncounted_parameters
 
 
 def install() -> None:
@@ -167,9 +167,11 @@ def _untie_before_merging(original: Callable[..., None], tuner: Any) -> None:
     embedding, head = (getattr(layer, "base_layer", layer) for layer in layers)
     if head is None or (embedding, head) == layers or head.weight.data_ptr() != embedding.weight.data_ptr():
         return
-    if not isinstance(head, PackedModule):
+    if isinstance(head, PackedModule):
+        head.tied_to = embedding.tied_to = ()
+    else:
         head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
-    model.config.tie_word_embeddings = model.config.get_text_config(decoder=True).tie_word_embeddings = False
+    mark_untied(model)
     model.all_tied_weights_keys = {}
 
 

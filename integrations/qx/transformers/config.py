@@ -36,7 +36,7 @@ class QxConfig(QuantizationConfigMixin):
             if not isinstance(group_size, int) or (group_size < 1 and group_size != -1):
                 raise ValueError(f"`group_size` is positive, or -1 for a whole row, not {group_size!r}")
         self.quant_method = "qx"  # type: ignore[assignment]
-        self.format, self.bits, self.group_size, self.exact = format, bits, group_size, exact
+        self.format, self.bits, self.group_size, self.exact = format, bits, group_size, bool(exact)
         self.source: dict[str, Any] = {}  # on a loaded model, the checkpoint's own `quantization_config`
 
     @classmethod

@@ -46,6 +46,7 @@ class PackedModule(nn.Module):
     layout: Layout
     exact: bool
     dtype_source: DtypeSource
+    tied_to: tuple[PackedModule, ...] = ()
     _parameters: dict[str, Any]
 
     @property
@@ -64,13 +65,21 @@ class PackedModule(nn.Module):
         return dense.T.contiguous() if self.transposed else dense
 
     def unpack(self, weight: torch.Tensor | None = None) -> None:
-        """Become the dense module again. A module that was tied to this one stays packed."""
+        """Become the dense module again. Tied modules do too, and stay tied, unless this one gets a new `weight`."""
+        twins = [twin for twin in self.tied_to if weight is None and twin._parameters.get("packed") is self.packed]
         with torch.inference_mode(False):
             if not isinstance(weight, nn.Parameter):
                 weight = nn.Parameter(self.dequantize() if weight is None else weight, requires_grad=False)
         del self.packed, self.layout, self.exact, self.dtype_source
         self.__class__ = self.dense_class  # type: ignore[assignment]
         self.register_parameter("weight", weight)
+        vars(self).pop("tied_to", None)
+        for twin in twins:
+            twin.unpack(weight)
+
+    def tie(self, other: PackedModule) -> None:
+        if other is not self and other not in self.tied_to:
+            self.tied_to, other.tied_to = (*self.tied_to, other), (*other.tied_to, self)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """To train the weight itself is to make it dense."""
@@ -83,6 +92,7 @@ class PackedModule(nn.Module):
             super().__setattr__(name, value)
         elif isinstance(value, WeightView) and value.is_packed:  # tying
             self.packed, self.layout = value.owner.packed, value.owner.layout
+            self.tie(value.owner)
         else:
             self.unpack(value.read() if isinstance(value, WeightView) else value)
 
@@ -186,6 +196,10 @@ def matrix_shape(module: nn.Module) -> tuple[int, int] | None:
         return None
     rows, columns = weight.shape
     return (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
+
+
+def mark_untied(model: Any) -> None:
+    model.config.tie_word_embeddings = model.config.get_text_config(decoder=True).tie_word_embeddings = False
 
 
 def refuse_if_offloaded(model: nn.Module, action: str) -> None:

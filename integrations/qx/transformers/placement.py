@@ -20,7 +20,7 @@ from qx.fusions import Piece, find_pieces
 from qx.seams import SeamError, engine_seams
 from qx.transformers import experts
 from qx.transformers.config import QxConfig
-from qx.transformers.modules import DtypeSource, matrix_shape, pack
+from qx.transformers.modules import DtypeSource, mark_untied, matrix_shape, pack
 from qx.transformers.names import Names
 from qx.transformers.pieces import DenseWeight, Keyed, joined_layout, read_dense, read_packed, unstack_experts
 from qx.transformers.rounding import round_matrices
@@ -98,7 +98,10 @@ class Placement:
     def _split_experts(self, all_of_them: bool) -> None:
         stacks = {name: module for name, module in self.model.named_modules() if experts.is_stacked(module)}
         prefixes = tuple(f"{name}." for name in stacks)
-        if stacks and (all_of_them or any(name.startswith(prefixes) for name in self.packed)):
+        firsts = tuple(f"{prefix}0." for prefix in prefixes)
+        # Merged experts are saved one by one, and transformers cannot stack those of every architecture.
+        unstackable = any(name.startswith(firsts) and not self.names.converted(name) for name in self.dense)
+        if stacks and (all_of_them or unstackable or any(name.startswith(prefixes) for name in self.packed)):
             self.names.stop_stacking_experts(type(self.model).__name__)
             for name, module in stacks.items():
                 experts.split(module, self.names.expert_projections)
@@ -146,11 +149,11 @@ class Placement:
             del tied[keys[0]]
             absent = [_module_of(key) for key in keys if _module_of(key) not in held and key not in self.dense]
             if not absent:
-                config = self.model.config
-                config.tie_word_embeddings = config.get_text_config(decoder=True).tie_word_embeddings = False
+                mark_untied(self.model)
                 continue
-            layout = self.model.get_submodule(held[0]).layout
-            pack(self.model.get_submodule(absent[0]), layout, self.exact, self.dtype_source)
+            holder, twin = self.model.get_submodule(held[0]), self.model.get_submodule(absent[0])
+            pack(twin, holder.layout, self.exact, self.dtype_source)
+            twin.tie(holder)
             tied[f"{absent[0]}.packed"] = f"{held[0]}.packed"
 
     def _place_dense(self) -> None:

@@ -19,7 +19,7 @@ from quant_methods.kernels import ops
 from quant_methods.weights.packed import PackedWeight
 from qx.fusions import Piece
 from qx.transformers import parallel
-from qx.transformers.modules import PackedModule
+from qx.transformers.modules import PackedModule, mark_untied
 from qx.transformers.pieces import Keyed, cropped_layout
 
 
@@ -47,7 +47,7 @@ def source_tensors(model: Any, origins: Origins) -> tuple[dict[str, torch.Tensor
         key: (load_offloaded_parameter(model, key) if value.is_meta else value).cpu()
         for key, value in model.state_dict().items()
     }
-    tied = {key for pair in model.get_expanded_tied_weights_keys(all_submodels=True).items() for key in pair}
+    tied = _still_tied(model, state)
     holdings: dict[StoredWeight, list[Held]] = defaultdict(list)
     for name, pieces in origins.packed.items():
         for held in _take(model, name, pieces, state):
@@ -70,7 +70,23 @@ def source_tensors(model: Any, origins: Origins) -> tuple[dict[str, torch.Tensor
     state = revert_weight_conversion(reverting, state)
     tensors |= _dense_sources(state, origins.dense)
     tensors |= {name: values for name, values in state.items() if name not in origins.dense and name not in tied}
+    for stored in holdings:
+        weight, bias = f"{stored.name}.weight", f"{stored.name}.bias"
+        if stored.padding > 1 and weight in tensors and bias in tensors:  # a dense layer is not padded
+            tensors[bias] = tensors[bias][: len(tensors[weight])]
     return origins.extras | tensors if packed else tensors, bool(packed)
+
+
+def _still_tied(model: Any, state: Mapping[str, torch.Tensor]) -> set[str]:
+    """The keys of tied weights. A head that was given a weight of its own is untied in the config."""
+    pairs = model.get_expanded_tied_weights_keys(all_submodels=True).items()
+    for pair in pairs:
+        one, other = (state.get(key, state.get(f"{key.removesuffix('weight')}packed")) for key in pair)
+        if one is not None and other is not None and not one.equal(other):
+            mark_untied(model)
+            model.all_tied_weights_keys = {}
+            return set()
+    return {key for pair in pairs for key in pair}
 
 
 def _take(model: Any, name: str, pieces: list[Piece[StoredWeight]], state: dict[str, torch.Tensor]) -> Iterator[Held]:

@@ -6,6 +6,7 @@ and otherwise calls the module's own code, as it does when an adapter, a hook or
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from functools import cache
 from types import MethodType
@@ -27,6 +28,7 @@ from qx.transformers.modules import only_multiplies
 MARK = "_qx_attention"
 UNROUTED = nn.Module()  # given any `self` that it knows, a handle's forward would come back to its replacement
 HALVES = (torch.bfloat16, torch.float16)
+REPLACED: dict[type, Any] = {}  # each class's forward, as it was when it qualified
 
 
 def add_shortcuts(model: nn.Module) -> None:
@@ -55,6 +57,8 @@ def remove_shortcuts(model: nn.Module) -> None:
 def _has_forward_of(module: nn.Module, model_class: type[nn.Module]) -> bool:
     """transformers copies these classes from model to model."""
     found, wanted = getattr(type(module).forward, "__code__", None), model_class.forward.__code__
+    if wanted.co_filename != inspect.getfile(model_class):  # it has been patched
+        return False
     return all(getattr(found, part, None) == getattr(wanted, part) for part in ("co_code", "co_names", "co_consts"))
 
 
@@ -74,10 +78,15 @@ def _is_rotary(function_class: Any) -> bool:
 def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     if "forward" not in vars(module):
         module.forward = MethodType(forward, module)
+        REPLACED[type(module)] = type(module).forward
+
+
+def _is_patched(module: nn.Module) -> bool:
+    return REPLACED.get(type(module)) is not type(module).forward
 
 
 def _normalize(self: Any, hidden_states: Tensor) -> Tensor:
-    direct = not is_grad_enabled() and is_direct(hidden_states)
+    direct = not is_grad_enabled() and is_direct(hidden_states) and not _is_patched(self)
     out = layers.normalize(hidden_states, self.weight, self.variance_epsilon) if direct else None
     return type(self).forward(self, hidden_states) if out is None else out
 
@@ -94,7 +103,7 @@ def _rotate(self: Any, *args: Any, **kwargs: Any) -> Any:
 def _feed_forward(self: Any, x: Tensor) -> Tensor:
     children = self._modules
     gate, up, down, function = children["gate_proj"], children["up_proj"], children["down_proj"], children.get("act_fn")
-    if (activation := ACTIVATIONS.get(type(function))) is None:
+    if (activation := ACTIVATIONS.get(type(function))) is None or _is_patched(self):
         return type(self).forward(self, x)
     hooked = (
         function._forward_hooks or function._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks

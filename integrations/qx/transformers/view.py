@@ -25,15 +25,17 @@ class WeightView(torch.Tensor):
     owner: PackedModule
     transposed: bool  # relative to [out, in]
     stored_transposed: bool  # how the dense module holds it
+    is_derived: bool  # made by `detach` or `t`, so unfreezing it, as `nn.Parameter(weight.T)` does, spares the owner
     _is_param = True  # passes for an nn.Parameter, which `tie_weights` demands
     _is_hf_initialized = True  # or a parent, such as GPT-2's attention, would write random values through it
 
     @staticmethod
-    def __new__(cls, owner: PackedModule, transposed: bool) -> WeightView:
+    def __new__(cls, owner: PackedModule, transposed: bool, is_derived: bool = False) -> WeightView:
         layout = owner.layout
         shape = (layout.out_features, layout.in_features)[:: -1 if transposed else 1]
         view = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=owner.dense_dtype, device=owner.packed.device)
         view.owner, view.transposed, view.stored_transposed = owner, transposed, owner.transposed
+        view.is_derived = is_derived
         return view
 
     @property
@@ -66,13 +68,31 @@ class WeightView(torch.Tensor):
             self.owner.weight.data = value if self.transposed == self.stored_transposed else value.T
             self.for_writing()
 
+    @property
+    def requires_grad(self) -> bool:
+        if self.is_derived:
+            return super().requires_grad
+        return not self.is_packed and self.owner.weight.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if self.is_derived:
+            super().requires_grad_(value)
+        elif value or not self.is_packed:
+            self.for_writing()
+            self.owner.weight.requires_grad_(value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> torch.Tensor:
+        self.requires_grad = requires_grad
+        return self if self.is_packed or self.is_derived else self.owner.weight
+
     def t(self) -> torch.Tensor:
-        return WeightView(self.owner, not self.transposed) if self.is_packed else self.read().T
+        return WeightView(self.owner, not self.transposed, is_derived=True) if self.is_packed else self.read().T
 
     T = property(t)
 
     def detach(self) -> torch.Tensor:
-        return self
+        return WeightView(self.owner, self.transposed, is_derived=True)
 
     def data_ptr(self) -> int:
         """Equal for tied weights, which is what callers ask it for."""

@@ -15,6 +15,7 @@ from quant_methods.checkpoint.gguf import views
 from quant_methods.checkpoint.gguf.config import read_architecture
 from quant_methods.checkpoint.gguf.header import Header, TensorInfo, read_header
 from quant_methods.checkpoint.gguf.slots import ARCHITECTURES, Slot, model_slots
+from quant_methods.checkpoint.tensors import transposed
 from quant_methods.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ def _read_pairs(header: Header, stem: str, slot: Slot) -> Iterator[tuple[str, to
                 f"but the base model needs {[*experts, *shape]}"
             )
     if stem in EMBEDDINGS:
-        yield slot.module, views.transposed(a.stored()).read(), b.stored().read()
+        yield slot.module, transposed(a.stored()).read(), b.stored().read()
     elif experts:
         for index, (expert_a, expert_b) in enumerate(zip(a.stored().read(), b.stored().read(), strict=True)):
             yield slot.module.format(index), expert_a.clone(), expert_b.clone()

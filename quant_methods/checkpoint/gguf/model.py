@@ -15,7 +15,7 @@ from quant_methods.checkpoint.gguf.rope import ROPE_TENSORS
 from quant_methods.checkpoint.gguf.slots import ARCHITECTURES, Slot, model_slots
 from quant_methods.checkpoint.gguf.vocabulary import generation_config, special_token_ids
 from quant_methods.checkpoint.location import Location
-from quant_methods.checkpoint.tensors import StoredTensor
+from quant_methods.checkpoint.tensors import StoredTensor, transposed
 from quant_methods.errors import CheckpointError
 
 
@@ -87,5 +87,5 @@ def _convert(info: TensorInfo, slot: Slot) -> Iterator[tuple[str, StoredTensor]]
     if slot.plus_one:
         tensor = views.minus_one(tensor)
     if slot.conv1d and suffix == "weight":
-        tensor = views.transposed(tensor)
+        tensor = transposed(tensor)
     yield f"{slot.module}.{suffix}", tensor

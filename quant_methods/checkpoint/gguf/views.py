@@ -22,10 +22,6 @@ def minus_one(tensor: StoredTensor) -> StoredTensor:
     return DerivedTensor(tensor.name, "float32", tensor.shape, partial(_read_minus_one, tensor))
 
 
-def transposed(tensor: StoredTensor) -> StoredTensor:
-    return DerivedTensor(tensor.name, tensor.dtype, tensor.shape[::-1], partial(_read_transposed, tensor))
-
-
 def stored_rows(rows: torch.Tensor, heads: int, size: int) -> torch.Tensor:
     """Where the file keeps each of transformers' rows."""
     within, half = rows % size, size // 2
@@ -43,7 +39,3 @@ def _read_deinterleaved(tensor: StoredTensor, heads: int, size: int, rows: slice
 
 def _read_minus_one(tensor: StoredTensor, rows: slice) -> torch.Tensor:
     return tensor.read(rows).float() - 1
-
-
-def _read_transposed(tensor: StoredTensor, rows: slice) -> torch.Tensor:
-    return tensor.read().T[rows].contiguous()
