@@ -19,7 +19,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from quant_methods.kernels import reference
 from quant_methods.kernels.backends import backend
 from quant_methods.kernels.checks import FLOATS, check_operands
-from quant_methods.kernels.reference.experts import ACTIVATIONS
+from quant_methods.kernels.reference.experts import GATES
 from quant_methods.weights.layout import Layout
 from quant_methods.weights.packed import PackedWeight, check_bytes
 
@@ -77,19 +77,21 @@ def experts(
     down: Sequence[PackedWeight],
     activation: str,
     exact: bool = False,
+    gate_up_bias: Tensor | None = None,
 ) -> Tensor:
     """The weighted sum of down(activation(gate(x)) * up(x)) over each token's experts.
 
     x is [tokens, hidden], and ids and weights are [tokens, top_k]; an id out of range is skipped. `gate_up` has either
-    one weight an expert, gate rows first, or two: gate, up, gate, up...
+    one weight an expert, gate rows first, or two: gate, up, gate, up... `gate_up_bias` has a row for each expert.
     """
+    options = activation, exact, gate_up_bias
     if torch.is_grad_enabled() and (x.requires_grad or expert_weights.requires_grad):
-        return reference.experts(x, expert_ids, expert_weights, gate_up, down, activation, exact, linear)
+        return reference.experts(x, expert_ids, expert_weights, gate_up, down, *options, linear)
     if _needs_dispatcher(x):
         weights = [*gate_up, *down]
         data, keys = [weight.data for weight in weights], "\n".join([weight.layout.key for weight in weights])
-        return torch.ops.qx.experts(x, expert_ids, expert_weights, data, keys, len(down), activation, exact)
-    return _run_experts(x, expert_ids, expert_weights, gate_up, down, activation, exact)
+        return torch.ops.qx.experts(x, expert_ids, expert_weights, data, keys, len(down), *options)
+    return _run_experts(x, expert_ids, expert_weights, gate_up, down, *options)
 
 
 def backend_name(device: torch.device | str) -> str:
@@ -153,11 +155,9 @@ def _layouts(keys: str) -> list[Layout]:
     return [Layout.from_key(key) for key in keys.split("\n")]
 
 
-def _experts(
-    x: Tensor, ids: Tensor, shares: Tensor, data: list[Tensor], keys: str, count: int, activation: str, exact: bool
-) -> Tensor:
+def _experts(x: Tensor, ids: Tensor, shares: Tensor, data: list[Tensor], keys: str, count: int, *rest: Any) -> Tensor:
     weights = list(map(PackedWeight, _layouts(keys), data))
-    return _run_experts(x, ids, shares, weights[:-count], weights[-count:], activation, exact)
+    return _run_experts(x, ids, shares, weights[:-count], weights[-count:], *rest)
 
 
 def _run_experts(
@@ -168,13 +168,17 @@ def _run_experts(
     down: Sequence[PackedWeight],
     activation: str,
     exact: bool,
+    gate_up_bias: Tensor | None,
 ) -> Tensor:
-    if activation not in ACTIVATIONS or not down or len(gate_up) not in (len(down), 2 * len(down)):
+    if activation not in GATES or not down or len(gate_up) not in (len(down), 2 * len(down)):
         raise ValueError(f"cannot run {len(gate_up)} gate and up and {len(down)} down weights with {activation!r}")
     if x.ndim != 2 or ids.ndim != 2 or len(ids) != len(x) or shares.shape != ids.shape:
         raise ValueError(f"tokens {list(x.shape)}, ids {list(ids.shape)} and weights {list(shares.shape)} disagree")
+    if gate_up_bias is not None and gate_up_bias.shape != (len(down), 2 * down[0].layout.in_features):
+        raise ValueError(f"a bias of {list(gate_up_bias.shape)} does not fit the experts' gate and up rows")
     check_operands(x, gate_up[0].layout.in_features, gate_up[0].data, gate_up[0].layout)
-    return backend(x.device.type).experts(x, ids, shares, gate_up, down, activation, exact or ALWAYS_EXACT)
+    kernel = backend(x.device.type).experts
+    return kernel(x, ids, shares, gate_up, down, activation, exact or ALWAYS_EXACT, gate_up_bias)
 
 
 def declare(schema: str, kernel: Any, fake: Any) -> None:
@@ -221,8 +225,8 @@ declare(
     lambda data, key, dtype: data.new_empty(_shape(key), dtype=dtype),
 )
 declare(
-    "experts(Tensor x, Tensor ids, Tensor shares, Tensor[] data, str layouts, int count, str activation, bool exact)"
-    " -> Tensor",
+    "experts(Tensor x, Tensor ids, Tensor shares, Tensor[] data, str layouts, int count, str activation, bool exact,"
+    " Tensor? gate_up_bias) -> Tensor",
     _experts,
     lambda x, ids, shares, data, keys, *_: _rows_like(x, _layouts(keys)[-1].out_features),
 )

@@ -146,6 +146,7 @@ def expert_weights(case):
         ("split", 26, "gelu_tanh", torch.float32),
         ("mixed", 3, "silu", torch.float16),
         ("transformed", 3, "silu", torch.float32),
+        ("fused", 5, "swigluoai", torch.float32),
     ],
 )
 def test_experts(device, case, tokens, activation, dtype):
@@ -153,8 +154,10 @@ def test_experts(device, case, tokens, activation, dtype):
     x, shares, ids = torch.randn(tokens, 64).to(dtype), torch.rand(tokens, 2), torch.randint(1, 3, (tokens, 2))
     ids[:, 0] = 0
     ids[1:3, 1], shares[1:3, 1] = torch.tensor([-1, 3])[: tokens - 1], torch.nan
-    wanted = reference.experts(x.float(), ids, shares, gate_up, down, activation, True)
+    bias = 5 * torch.randn(3, 64) if activation == "swigluoai" else None
+    wanted = reference.experts(x.float(), ids, shares, gate_up, down, activation, True, bias)
+    bias = None if bias is None else bias.to(device)
     on_device = ([checks.moved(weight, device) for weight in weights] for weights in (gate_up, down))
-    actual = mixture.experts(x.to(device), ids.to(device), shares.to(device), *on_device, activation)
+    actual = mixture.experts(x.to(device), ids.to(device), shares.to(device), *on_device, activation, True, bias)
     assert actual.dtype == dtype
     assert relative_error(actual.cpu(), wanted) < 2 * checks.TOLERANCES[dtype]

@@ -25,7 +25,7 @@ def test_schemas_fakes_and_gradients_are_consistent():
         torch.ops.qx.lookup: (torch.tensor([[5, 1]]), DATA, LAYOUT.key, torch.bfloat16),
         torch.ops.qx.dequantize: (DATA, LAYOUT.key, torch.float16),
         torch.ops.qx.dense_linear: (torch.randn(1, 8).half(), torch.randn(5, 8).half(), None),
-        torch.ops.qx.experts: (x.detach().view(6, 256), *routing, [DATA, down.data], keys, 1, "gelu", False),
+        torch.ops.qx.experts: (x.detach().view(6, 256), *routing, [DATA, down.data], keys, 1, "gelu", False, None),
     }
     for op, arguments in calls.items():
         torch.library.opcheck(

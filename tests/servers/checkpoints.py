@@ -17,6 +17,7 @@ from tests.transformers.test_architectures import MORE, QUICK
 
 GPTQ = corpus_folder("gptq-4bit-g32-asym-descact")
 MOE = corpus_folder("gptq-4bit-qwen3moe")
+GPT_OSS = {"head_dim": 32, "num_local_experts": 4, "sliding_window": 6}
 FAMILIES = {
     "FP8": "fp8-block128-partial",
     "NVFP4": "modelopt-nvfp4",

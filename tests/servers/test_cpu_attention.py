@@ -8,16 +8,19 @@ from qx.vllm.cpu.attention import cpu_attention_with_kv_cache, cpu_attn_reshape_
 HEADS, KV_HEADS, WIDTH, BLOCK = 6, 2, 8, 4
 
 
-def attend(query, keys, values, window, softcap):
+def attend(query, keys, values, window, softcap, sinks):
     """For the last position."""
     keys, values = (cached[-window if window > 0 else 0 :].repeat_interleave(3, 1) for cached in (keys, values))
     scores = torch.einsum("hd,thd->ht", query, keys) * 0.4
-    return torch.einsum("ht,thd->hd", ((scores / softcap).tanh() * softcap if softcap else scores).softmax(-1), values)
+    shares = ((scores / softcap).tanh() * softcap if softcap else scores).exp()
+    total = shares.sum(-1) + (0 if sinks is None else sinks.exp())
+    return torch.einsum("ht,thd->hd", shares / total[:, None], values)
 
 
+@pytest.mark.parametrize("sinks", [None, torch.linspace(-1, 2, HEADS)])
 @pytest.mark.parametrize("softcap", [0, 1.5])
 @pytest.mark.parametrize("window", [-1, 5])
-def test_prefill_continuation_and_decode_in_one_batch(window, softcap):
+def test_prefill_continuation_and_decode_in_one_batch(window, softcap, sinks):
     lengths, counts = [7, 11, 10, 1, 3], [7, 4, 1, 1, 1]
     table = torch.randperm(15).view(5, 3)
     key_cache, value_cache = torch.full((2, 15, KV_HEADS, BLOCK, WIDTH), torch.nan)
@@ -28,7 +31,7 @@ def test_prefill_continuation_and_decode_in_one_batch(window, softcap):
         cpu_attn_reshape_and_cache(keys, values, key_cache, value_cache, places, "vec")
         for seen in range(length - count + 1, length + 1):
             queries.append(torch.randn(HEADS, WIDTH))
-            wanted.append(attend(queries[-1], keys[:seen], values[:seen], window, softcap))
+            wanted.append(attend(queries[-1], keys[:seen], values[:seen], window, softcap, sinks))
 
     output = torch.empty(len(queries), HEADS, WIDTH)
     cpu_attention_with_kv_cache(
@@ -44,6 +47,6 @@ def test_prefill_continuation_and_decode_in_one_batch(window, softcap):
         block_table=table,
         alibi_slopes=None,
         softcap=softcap,
-        s_aux=None,
+        s_aux=sinks,
     )
     torch.testing.assert_close(output, torch.stack(wanted))

@@ -6,10 +6,11 @@ from safetensors.torch import save_file
 
 from tests.corpus import corpus_folder
 from tests.gguf.files import model_file
-from tests.servers.checkpoints import FAMILIES, GPTQ, MOE, around_layer, plain_gguf, random_gptq, rounded
+from tests.servers.checkpoints import FAMILIES, GPT_OSS, GPTQ, MOE, around_layer, plain_gguf, random_gptq, rounded
 from tests.servers.in_process import score_all
 from tests.servers.reference import ATTENTION, EACH_ENGINE, TOLERANCE, distance, logprobs, write_adapter
 from tests.transformers.helpers import edited, saved_tensors, without
+from tests.transformers.test_architectures import mxfp4_gpt_oss
 from tests.transformers.test_regrouping import CASES as REGROUPED
 
 pytestmark = pytest.mark.servers
@@ -116,7 +117,8 @@ def models(tmp_path_factory):
         "fused on disk": plain_gguf(folder, "phi3"),
         "transposed": model_file("gpt2"),
         "Mixtral's names": plain_gguf(folder, "mixtral"),
-        "experts with biases": rounded(folder / "biases", "gpt_oss"),
+        "gpt-oss": mxfp4_gpt_oss(folder / "gpt-oss", **GPT_OSS)[0],
+        "gpt-oss in GPTQ": rounded(folder / "gpt-oss in GPTQ", "gpt_oss", **GPT_OSS),
         "scaled experts": rounded(folder / "scaled", "glm4_moe", routed_scaling_factor=2.5),
         "no projection": edited(GPTQ, folder / "projection", without(f"{LAYER}.self_attn.k_proj")),
         "no norm": edited(GPTQ, folder / "norm", without(f"{LAYER}.input_layernorm")),
@@ -205,9 +207,12 @@ def test_a_routed_scaling_factor_works_in_vllm_and_is_refused_in_sglang(engine, 
         assert "does not serve experts with a routed scaling factor" in results["scaled experts"]
 
 
-def test_experts_with_biases_are_refused(engine, results):
-    cause = {"vllm": "does not serve experts with", "sglang": "GptOssForCausalLM requires"}  # another attention
-    assert cause[engine] in results["experts with biases"]
+@pytest.mark.parametrize("name", ["gpt-oss", "gpt-oss in GPTQ"])
+def test_gpt_oss_works_in_vllm_and_is_refused_in_sglang(name, engine, cases, results):
+    if engine == "vllm":
+        assert distance(results[name], logprobs(cases[name]["model"])) < TOLERANCE
+    else:
+        assert "GptOssForCausalLM requires" in results[name]  # an attention with sinks
 
 
 @pytest.mark.parametrize("name", REFUSALS)

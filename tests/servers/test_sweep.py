@@ -6,10 +6,11 @@ import pytest
 
 from tests.corpus import about, corpus_folder, corpus_folders, expected, tolerance
 from tests.gguf.files import MODELS, model_file
-from tests.servers.checkpoints import FAMILIES, GPTQ, MOE, around_layer, plain_gguf, random_gptq
+from tests.servers.checkpoints import FAMILIES, GPT_OSS, GPTQ, MOE, around_layer, plain_gguf, random_gptq
 from tests.servers.client import served_logprobs, start
 from tests.servers.in_process import score_all
 from tests.servers.reference import EACH_ENGINE, TOLERANCE, distance, logprobs, write_adapter
+from tests.transformers.test_architectures import mxfp4_gpt_oss
 
 pytestmark = pytest.mark.sweep
 FOLDERS = {folder.name: folder for folder in corpus_folders()}
@@ -76,6 +77,17 @@ def test_architectures_and_adapters_match_transformers(name, engine, cases, resu
 def test_experts_on_two_ranks(engine, split):
     with start(engine, MOE, *(EXPERT_PARALLEL[engine] if split == "expert" else []), ranks=2) as server:
         assert distance(served_logprobs(server), logprobs(MOE)) < TOLERANCE
+
+
+@pytest.mark.parametrize("by_expert", [False, True])
+def test_gpt_oss_stays_packed_on_two_ranks_of_vllm(by_expert, tmp_path, capfd):
+    """In process, since vLLM's server downloads a vocabulary for this architecture."""
+    model, _ = mxfp4_gpt_oss(tmp_path, **GPT_OSS)
+    options = {"tensor_parallel_size": 2, "enable_expert_parallel": by_expert}
+    results = score_all("vllm", {"split": {"model": model, "options": options}}, tmp_path)
+    assert distance(results["split"], logprobs(model)) < TOLERANCE
+    log = "".join(capfd.readouterr())
+    assert "bytes on this rank" in log and "not packed" not in log
 
 
 def test_pipeline_of_two_stages_with_a_tied_packed_head(engine):

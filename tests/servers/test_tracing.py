@@ -50,6 +50,7 @@ def test_any_slices_in_any_order_with_padding(seed, sources):
         target.data.zero_()
         for row, first_row, height, source in copies:
             piece = source[kind].narrow(0, first_row, height)[:, first_column : first_column + columns]
+            piece = piece.contiguous() if seed % 2 else piece
             target.data[row : row + height].narrow(1, 0, columns).copy_(piece)
     method.build(layer, torch.device("cpu"), {})
 

@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from quant_methods.errors import CheckpointError
 from quant_methods.quantize.rtn import round_to_nearest
 from qx import QxConfig
 from qx.quantizing import Recipe, quantize
@@ -119,8 +120,9 @@ def test_an_encoder_decoder(tmp_path):
     check_rounding(dense, tmp_path, AutoModelForSeq2SeqLM, lambda model: model(IDS, decoder_input_ids=IDS).logits)
 
 
-def test_mxfp4_experts_with_biases_match_transformers_own_dequantizer(tmp_path):
-    dense = tiny_dense(tmp_path / "dense", "gpt_oss", **MORE["gpt_oss"])
+def mxfp4_gpt_oss(folder, **config):
+    """A checkpoint with random experts, and the dense model that transformers' own dequantizer makes of it."""
+    dense = tiny_dense(folder / "dense", "gpt_oss", **MORE["gpt_oss"] | config)
 
     def to_mxfp4(tensors):
         for key in [key for key in tensors if key.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
@@ -129,15 +131,35 @@ def test_mxfp4_experts_with_biases_match_transformers_own_dequantizer(tmp_path):
             scales = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8)
             tensors |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
             dense.get_parameter(key).data = convert_moe_packed_tensors(blocks, scales).float()
+        for key in [key for key in tensors if key.endswith("gate_up_proj_bias")]:
+            tensors[key] = dense.get_parameter(key).data.mul_(50).clone()  # so that the gate's limits are reached
 
-    model = load(
-        edited(tmp_path / "dense", tmp_path / "mxfp4", to_mxfp4, quantization_config={"quant_method": "mxfp4"})
-    )
+    return edited(folder / "dense", folder / "mxfp4", to_mxfp4, quantization_config={"quant_method": "mxfp4"}), dense
+
+
+def test_mxfp4_experts_with_biases_match_transformers_own_dequantizer(tmp_path):
+    checkpoint, dense = mxfp4_gpt_oss(tmp_path)
+    model = load(checkpoint)
     assert len(packed_names(model)) == 8
     assert relative_error(logits(model), logits(dense)) < 1e-4
     model.save_pretrained(tmp_path / "saved")
     assert_same_bits(saved_tensors(tmp_path / "saved"), saved_tensors(tmp_path / "mxfp4"))
     check_merge_reloads(model, ["gate_up_proj", "down_proj"], tmp_path / "merged")
+
+
+def test_gate_and_up_stored_apart_are_refused_where_the_model_alternates_them(tmp_path):
+    tiny_dense(tmp_path / "dense", "gpt_oss", **MORE["gpt_oss"])
+    load(tmp_path / "dense", settings=QxConfig(**ROUND)).save_pretrained(tmp_path / "gptq")
+
+    def split(tensors):
+        for key in [key for key in tensors if ".gate_up_proj." in key]:
+            tensor = tensors.pop(key)
+            halves = (tensor, tensor) if key.endswith("g_idx") else tensor.chunk(2, -1)
+            for name, half in zip(("gate_proj", "up_proj"), halves, strict=True):
+                tensors[key.replace("gate_up_proj", name)] = half.clone().contiguous()
+
+    with pytest.raises(CheckpointError, match=r"experts\.0\.gate_proj is stored apart"):
+        load(edited(tmp_path / "gptq", tmp_path / "split", split))
 
 
 def test_a_merged_exl3_layer_loses_the_padding_of_its_bias(tmp_path):

@@ -38,7 +38,10 @@ class DenseView:
         """In order of name, as the engines' loaders group by prefix."""
         for name in sorted({*self.tensors, *(f"{module}.weight" for module in self.sources)}):
             tensor = self.tensor(name, dtype)
-            if re.search(r"\.experts\.\d+\.gate_up_proj\.weight$", name):
+            expert = re.search(r"\.experts\.\d+\.(\w+)\.weight$", name)
+            if expert and self._checkpoint.config.get("model_type") == "gpt_oss":
+                yield name, tensor.t()  # as in the dense model's stacks, where gate and up alternate
+            elif expert and expert[1] == "gate_up_proj":
                 for half, rows in zip(("gate", "up"), tensor.chunk(2), strict=True):
                     yield self._engine_name(name.replace("gate_up", half)), rows
             else:

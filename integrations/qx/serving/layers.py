@@ -10,7 +10,7 @@ from torch import nn
 
 from quant_methods.errors import CheckpointError
 from quant_methods.kernels import ops
-from quant_methods.kernels.reference.experts import ACTIVATIONS
+from quant_methods.kernels.reference.experts import CLAMPED_SWIGLU, GATES
 from quant_methods.weights.packed import PackedWeight
 from qx.serving.support import FLAG_NEEDED, NAME
 from qx.serving.tracing import Piece, Target
@@ -101,15 +101,15 @@ class PackedLinearMethod:
 
 
 class PackedExpertsMethod:
-    """A layer's routed experts, as one op."""
+    """A layer's routed experts, as one op. Those with gpt-oss's gate have biases, which stay dense."""
 
     traced_parameters = ("w13_weight", "w2_weight")
 
     def configure(self, name: str, activation: str, unsupported: dict[str, object]) -> None:
-        unsupported = {f"the activation {activation}": activation not in ACTIVATIONS, **unsupported}
+        unsupported = {f"the activation {activation}": activation not in GATES, **unsupported}
         if features := [feature for feature, present in unsupported.items() if present]:
             raise CheckpointError(f"{name}: qx does not serve experts with {' or '.join(features)}")
-        self.activation = activation
+        self.activation, self.is_clamped = activation, activation == CLAMPED_SWIGLU
 
     def create_weights(
         self,
@@ -123,6 +123,11 @@ class PackedExpertsMethod:
         width = intermediate_size_per_partition
         add_placeholder(layer, "w13_weight", (num_experts, 2 * width, hidden_size), params_dtype, **attributes)
         add_placeholder(layer, "w2_weight", (num_experts, hidden_size, width), params_dtype, **attributes)
+        if self.is_clamped:
+            for name, length in ("w13_bias", 2 * width), ("w2_bias", hidden_size):
+                bias = nn.Parameter(torch.empty(num_experts, length, dtype=params_dtype), requires_grad=False)
+                vars(bias).update(attributes)
+                layer.register_parameter(name, bias)
 
     def build(self, layer: Any, device: torch.device, built: dict[Target, Any]) -> None:
         experts, hidden, width = layer.w2_weight.shape
@@ -132,16 +137,22 @@ class PackedExpertsMethod:
         for expert in range(experts):
             projection = _join(down_pieces[expert], range(expert * hidden, (expert + 1) * hidden), down, dtype)
             used = projection.layout.in_features  # less than `width` where the engine padded it
-            starts = (2 * expert * width, (2 * expert + 1) * width)
-            halves = [_join(gate_up_pieces[expert], range(at, at + used), gate_up, dtype) for at in starts]
-            for weights, weight in (layer.qx_gate_up, PackedWeight.concatenate(halves)), (layer.qx_down, projection):
+            first = 2 * expert * width
+            runs = [(first, 2 * used)] if self.is_clamped else [(first, used), (first + width, used)]
+            parts = [_join(gate_up_pieces[expert], range(at, at + rows), gate_up, dtype) for at, rows in runs]
+            for weights, weight in (layer.qx_gate_up, PackedWeight.concatenate(parts)), (layer.qx_down, projection):
                 weights.append(PackedWeight(weight.layout, weight.data.to(device)))
         gate_up.pieces.clear()
         down.pieces.clear()
         del layer.w13_weight, layer.w2_weight
 
     def run(self, layer: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return ops.experts(x, ids, weights, layer.qx_gate_up, layer.qx_down, self.activation)
+        bias = layer.w13_bias if self.is_clamped else None
+        out = ops.experts(x, ids, weights, layer.qx_gate_up, layer.qx_down, self.activation, gate_up_bias=bias)
+        if not self.is_clamped:
+            return out
+        shares = weights.where(ids >= 0, 0)  # another rank's experts have the id -1
+        return out + (layer.w2_bias[ids] * shares[..., None]).sum(1).to(out.dtype)
 
 
 def _by_expert(target: Target, experts: int) -> list[list[Piece]]:

@@ -102,6 +102,8 @@ class TracedTensor(torch.Tensor):
             geometry = first.viewing(torch.empty(first.owner.size, dtype=first.dtype, device="meta"))
             result = func(geometry, *args[1:], **kwargs)
             return tree_map_only(torch.Tensor, lambda view: first.like(view, first.owner), result)
+        if isinstance(first, StandIn) and func is aten.clone.default and first.region():
+            return first.like(first, first.owner)  # `contiguous()` of a cut; nothing can write to either
         if isinstance(first, Blank) and func is aten.copy_.default:
             first.record(args[1])
             return first

@@ -104,6 +104,9 @@ class Placement:
         if stacks and (all_of_them or unstackable or any(name.startswith(prefixes) for name in self.packed)):
             self.names.stop_stacking_experts(type(self.model).__name__)
             for name, module in stacks.items():
+                gate = f"{name}.0.{self.names.expert_projections[0]}"
+                if not module.is_concatenated and self._has_matrix(gate):
+                    raise CheckpointError(f"{gate} is stored apart, but the model's gate and up rows alternate")
                 experts.split(module, self.names.expert_projections)
                 unstack_experts(name, module, self.dense)
 

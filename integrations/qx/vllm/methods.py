@@ -12,6 +12,7 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from quant_methods.kernels.reference.experts import CLAMPED_SWIGLU
 from qx.serving.layers import PackedConfig, PackedExpertsMethod, PackedLinearMethod
 from qx.serving.support import NAME
 
@@ -24,7 +25,9 @@ class QxExpertsMethod(PackedExpertsMethod, FusedMoEMethodBase):
     def __init__(self, layer: RoutedExperts) -> None:
         super().__init__(layer.moe_config)
         unsupported = {
-            "biases": self.moe.has_bias,
+            "biases and a plain gate, or gpt-oss's gate and no biases": (
+                self.moe.has_bias != (layer.activation.value == CLAMPED_SWIGLU)
+            ),
             "a clamped or shifted gate": layer.swiglu_limit or layer.swiglu_alpha or layer.swiglu_beta,
             "routing weights on their input": layer.apply_router_weight_on_input,
             "data parallelism": self.moe.dp_size > 1,

@@ -86,7 +86,10 @@ def experts(
     down: Sequence[PackedWeight],
     activation: str,
     exact: bool,
+    gate_up_bias: Tensor | None = None,
 ) -> Tensor:
+    if activation not in ACTIVATIONS or gate_up_bias is not None:
+        return reference.experts(x, expert_ids, expert_weights, gate_up, down, activation, exact, gate_up_bias, linear)
     pieces = len(gate_up) // len(down)
 
     def weights_of(expert: int) -> tuple[object, ...]:

@@ -73,23 +73,25 @@ def experts(
     down: Sequence[PackedWeight],
     activation: str,
     exact: bool = True,
+    gate_up_bias: Tensor | None = None,
 ) -> Tensor:
     mixture.validate(x, expert_ids, expert_weights, gate_up, down)
     count, top_k = len(down), expert_ids.shape[1]
     owners = {weight.layout.key: index * count // len(gate_up) for index, weight in enumerate(gate_up)}
     owners |= {weight.layout.key: index for index, weight in enumerate(down)}
     block = mixture.block_tokens(expert_ids.numel(), count)
+    layer = gate_up, down, activation, exact, gate_up_bias
 
     def sample() -> tuple[Any, ...]:
         chosen = torch.tensor([0, *owners.values()], device=x.device, dtype=expert_ids.dtype).unique()
         tokens = max(min(len(x), block * count // max(top_k, 1)), len(chosen))
         ids = chosen[torch.arange(tokens * top_k, device=x.device) % len(chosen)].view(tokens, top_k)
-        return random_rows(tokens, x), ids, random_rows(tokens, expert_weights), gate_up, down, activation, exact
+        return random_rows(tokens, x), ids, random_rows(tokens, expert_weights), *layer
 
     with torch.cuda.device_of(x):
         variant = x.dtype, block, activation, frozenset(owners)
         kernel = checked(mixture.experts, x.device, down[0].layout, variant, sample)
-        return kernel(x, expert_ids, expert_weights, gate_up, down, activation, exact)
+        return kernel(x, expert_ids, expert_weights, *layer)
 
 
 def _sample_tokens(x: Tensor) -> int:

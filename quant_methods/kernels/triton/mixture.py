@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from quant_methods.kernels.reference.experts import CLAMPED_SWIGLU, apply_gate
 from quant_methods.kernels.triton.device import experts as kernels
 from quant_methods.kernels.triton.multiplying import as_rows, project
 from quant_methods.kernels.triton.operands import Operand, Routing, aligned
@@ -24,6 +25,7 @@ def experts(
     down: Sequence[PackedWeight],
     activation: str,
     exact: bool = True,
+    gate_up_bias: Tensor | None = None,
 ) -> Tensor:
     (tokens, top_k), inner, width = expert_ids.shape, down[0].layout.in_features, down[0].layout.out_features
     slots = tokens * top_k
@@ -34,8 +36,14 @@ def experts(
     projected, pieces = x.new_empty(slots, 2 * inner), len(gate_up) // len(down)
     for index, target in enumerate(projected.chunk(pieces, 1)):
         _project_each(gate_up[index::pieces], routing, x, target)
-    hidden, outputs, out = x.new_empty(slots, inner), x.new_empty(slots, width), x.new_empty(tokens, width)
-    kernels.activate[(slots, ceil_div(inner, BLOCK))](projected, hidden, routing.ids, inner, activation)
+    if gate_up_bias is not None:
+        projected += gate_up_bias[routing.ids]  # a skipped slot gets the last expert's, and is never read
+    if activation == CLAMPED_SWIGLU:
+        hidden = apply_gate(projected, activation).contiguous()
+    else:
+        hidden = x.new_empty(slots, inner)
+        kernels.activate[(slots, ceil_div(inner, BLOCK))](projected, hidden, routing.ids, inner, activation)
+    outputs, out = x.new_empty(slots, width), x.new_empty(tokens, width)
     _project_each(down, routing, hidden, outputs)
     kernels.combine[(tokens, ceil_div(width, BLOCK))](
         outputs, out, routing.ids, expert_weights.contiguous(), width, top_k

@@ -42,8 +42,8 @@ def cpu_attention_with_kv_cache(
     s_aux: Tensor | None,
     **_: Any,
 ) -> None:
-    if not causal or alibi_slopes is not None or s_aux is not None:
-        raise NotImplementedError("qx's CPU platform has only causal attention, without ALiBi or sinks")
+    if not causal or alibi_slopes is not None:
+        raise NotImplementedError("qx's CPU platform has only causal attention, without ALiBi")
     starts, block_size = query_start_loc.tolist(), key_cache.shape[2]
     for start, stop, length, table in zip(starts, starts[1:], seq_lens.tolist(), block_table.tolist(), strict=False):
         if start == stop:
@@ -58,9 +58,13 @@ def cpu_attention_with_kv_cache(
             age = torch.arange(length - count, length)[:, None] - torch.arange(length)
             mask = (age >= 0) & (age < (sliding_window if sliding_window > 0 else length))
             mask = mask.repeat(queries.shape[1] // count, 1)
-        if softcap:
-            scores = torch.tanh(queries @ keys.mT * (scale / softcap)) * softcap
-            mixed = (scores if mask is None else scores.where(mask, -torch.inf)).softmax(-1) @ values
+        if softcap or s_aux is not None:
+            scores = queries @ keys.mT * scale
+            scores = torch.tanh(scores / softcap) * softcap if softcap else scores
+            scores = scores if mask is None else scores.where(mask, -torch.inf)
+            if s_aux is not None:  # each head's sink takes its share of the attention, and has no value
+                scores = torch.cat([scores, s_aux.float().repeat_interleave(count).view(kv_heads, -1, 1)], -1)
+            mixed = scores.softmax(-1)[..., :length] @ values
         else:
             mixed = scaled_dot_product_attention(queries[None], keys[None], values[None], mask, scale=scale)
         output[start:stop] = mixed.reshape(-1, count, values.shape[-1]).transpose(0, 1)
