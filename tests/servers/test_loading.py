@@ -141,7 +141,8 @@ def cases(engine, models, tmp_path_factory):
         copy = factor * saved_tensors(GPTQ)["model.embed_tokens.weight"].float()
         tensors = saved_tensors(case["adapter"]) | {"base_model.model.model.embed_tokens.base_layer.weight": copy}
         save_file(tensors, case["adapter"] / "adapter_model.safetensors")
-        return case | embeddings
+        # vLLM scores no prompt while the head is open to adapters.
+        return case | {"options": {"lora_target_modules": ["embed_tokens", "o_proj"]}}
 
     return {name: {"model": model} for name, model in models.items()} | {
         "speculation": {"model": GPTQ, "options": OPTIONS[engine]["speculation"]},

@@ -104,6 +104,7 @@ class PackedExpertsMethod:
     """A layer's routed experts, as one op. Those with gpt-oss's gate have biases, which stay dense."""
 
     traced_parameters = ("w13_weight", "w2_weight")
+    is_clamped = False  # SGLang creates the weights before it says which gate they have
 
     def configure(self, name: str, activation: str, unsupported: dict[str, object]) -> None:
         unsupported = {f"the activation {activation}": activation not in GATES, **unsupported}

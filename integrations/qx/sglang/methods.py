@@ -10,6 +10,7 @@ from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput, Standar
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, LinearMethodBase, QuantizationConfig
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from quant_methods.kernels.reference.experts import CLAMPED_SWIGLU
 from qx.serving.layers import PackedConfig, PackedExpertsMethod, PackedLinearMethod
 
 
@@ -26,6 +27,7 @@ class QxExpertsMethod(PackedExpertsMethod, FusedMoEMethodBase):
             "biases": layer.with_bias,
             "no gate": not config.is_gated,
             "a clamped or shifted gate": config.swiglu_limit or config.gemm1_alpha or config.gemm1_clamp_limit,
+            "gpt-oss's gate, in SGLang": config.activation == CLAMPED_SWIGLU,
             "routing weights on their input": config.apply_router_weight_on_input,
             "outputs left apart": config.no_combine,
             # Whether the model or the kernel applies it differs from one model and device to the next.
