@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,4 +45,13 @@ class QxModelLoader(BaseModelLoader):
         with set_default_torch_dtype(model_config.dtype):
             load_model(model, model_config.model_path, model_config.dtype, device, logger, is_whole=is_whole)
             stock.postprocess_weights(model, device)
+        for module in model.modules():
+            if all(hasattr(module, name) for name in ("logits_processor", "lm_head", "model")):
+                module.logits_processor.register_forward_pre_hook(partial(_pass_own_head, module))
         return model.eval()
+
+
+def _pass_own_head(owner: Any, _: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Gemma 3 builds an untied head, and then computes its logits with the embedding."""
+    embedding = getattr(owner.model, "embed_tokens", None)
+    return args if embedding is None else tuple(owner.lm_head if value is embedding else value for value in args)
