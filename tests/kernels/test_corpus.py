@@ -5,8 +5,8 @@ import torch
 
 from quant_methods.checkpoint import open_checkpoint
 from quant_methods.formats import find_weights
-from quant_methods.kernels import cpu, reference
-from tests.corpus import about, corpus_folders
+from quant_methods.kernels import cpu, ops, reference
+from tests.corpus import about, corpus_folders, relative_error
 from tests.kernels.contract import check_contract
 
 
@@ -22,3 +22,14 @@ def test_every_distinct_layer_keeps_the_contract_on_each_instruction_set(folder,
         for isa in range(len(cpu.ISAS)):
             monkeypatch.setattr(cpu, "isa", isa)
             check_contract(weight, dense)
+
+
+@pytest.mark.corpus
+@pytest.mark.parametrize("folder", [f for f in corpus_folders() if "nf4" in f.name], ids=lambda f: f.name)
+def test_a_rounded_table_leaves_room_in_the_budget_wherever_the_outliers_fall(folder, isa):
+    weight = next(iter(find_weights(open_checkpoint(folder)).values())).load()
+    dense = reference.dequantize(weight.data, weight.layout, torch.float32)
+    for _ in range(50):
+        x = torch.randn(8, dense.shape[1]).bfloat16()
+        x[:, torch.randperm(dense.shape[1])[:3]] *= 60
+        assert relative_error(ops.linear(x, weight.data, weight.layout), x.float() @ dense.T) < 0.01

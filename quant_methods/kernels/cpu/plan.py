@@ -19,6 +19,7 @@ CODECS = (*range(1, 9), "ternary", "table", *GRIDS, *FLOAT8_TABLES, *CODEBOOKS, 
 COPIED = ("in_start", "in_features", "out_start", "out_features", "rotation_rounds", "rotation_span")
 COPIED_TRANSFORMS = ("input_hadamard", "mix_order", "output_hadamard")
 GROUPED_ONLY = ("group_size", "group_count", "span_shift", "subscale_bits", "zero_bits", "step", "zero")
+ROUNDED_TABLE_ERROR = 0.005  # relative, of Gaussian weights in NF4 once its table is int8
 
 
 @cache
@@ -89,4 +90,6 @@ def _grid(name: str) -> tuple[Tensor, Tensor, tuple[float, ...]]:
 
 def _table(values: tuple[float, ...]) -> dict[str, Any]:
     rounded, unit = as_int8(values)
-    return {"table": struct.pack("16f", *values), "rounded_table": struct.pack("16b", *rounded), "table_unit": unit}
+    is_exact = all(entry * unit == value for entry, value in zip(rounded, values, strict=True))
+    tables = {"table": struct.pack("16f", *values), "rounded_table": struct.pack("16b", *rounded)}
+    return tables | {"table_unit": unit, "table_error": 0.0 if is_exact else ROUNDED_TABLE_ERROR}

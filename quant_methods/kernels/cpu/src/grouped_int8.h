@@ -24,7 +24,7 @@ INLINE int byte_excess(const Part& part) {
 }
 inline Int8Form int8_form(const Part& part) {
   const float sum_factor = has_offsets(part) ? -1 : -(part.zero + byte_excess(part));
-  return {part.step, sum_factor, PAIRS_SATURATE && (is_table(part) || part.codec == PLANES_8)};
+  return {part.step, sum_factor, PAIRS_SATURATE && (is_table(part) || part.codec == PLANES_8), part.table_error};
 }
 
 template <class Codec> struct ByteReader {

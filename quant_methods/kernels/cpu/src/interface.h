@@ -43,7 +43,7 @@ enum Codec {
       X(group_count) X(span_shift) X(subscale_bits) X(zero_bits) X(half_bits) X(step) X(input_scale_dtype)          \
           X(rotation_rounds) X(rotation_span) X(angle_dtype) X(input_hadamard) X(mix_order) X(output_hadamard)      \
               X(output_scale_dtype)
-#define QX_FLOATS(X) X(zero) X(subscale_step) X(subscale_base) X(table_unit)
+#define QX_FLOATS(X) X(zero) X(subscale_step) X(subscale_base) X(table_unit) X(table_error)
 
 struct Section {
   int64_t offset = -1;  // from the start of the whole weight

@@ -68,6 +68,7 @@ struct Int8Form {
   int step;
   float sum_factor;
   bool limit_pairs;
+  float weight_error = 0;  // what rounding its table has already spent of the budget
 };
 
 INLINE void round_int8_chunk(const float* x, Int8Form form, Int8Chunk& to) {
@@ -119,7 +120,7 @@ inline void round_to_int8(float* x, int row, Int8Form form, const Int8Rows& out,
     energy += squares;
     variance += variances[chunk] = to.scale * to.scale * (CHUNK / 12.f);
   }
-  const float allowed = sum(energy) * (ERROR_BUDGET * ERROR_BUDGET);
+  const float allowed = sum(energy) * (ERROR_BUDGET * ERROR_BUDGET - form.weight_error * form.weight_error);
   for (int used = 0; used < out.capacity() && variance > allowed; used++) {
     int worst = 0;
     float most = 0;
