@@ -16,7 +16,7 @@ if __name__ == "__main__":
     source, out, rows, method, group_size = sys.argv[1:]
     settings = {"bits": 4, "group_size": int(group_size), "device": "cpu", "offload_to_disk": False}
     config = GPTQConfig(sym=True, **settings) if method == "gptq" else AWQConfig(sym=False, **settings)
-    # float32, like qx: without hardware for it, bfloat16 would be several times slower.
-    model = GPTQModel.load(source, config, dtype=torch.float32)
+    # float32, like qx, where gptqmodel allows it: without hardware for it, bfloat16 is several times slower.
+    model = GPTQModel.load(source, config, dtype=torch.float32 if method == "gptq" else torch.bfloat16)
     model.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in torch.load(rows).tolist()])
     model.save(out)
