@@ -22,8 +22,14 @@ INLINE void prefetch(const uint8_t* from, int bytes = 1) {
 
 // A tile's two strips are read side by side, so what follows the end of one is the start of the strip after next.
 INLINE void prefetch_ahead(const uint8_t* strip, int64_t stride, int64_t offset, int bytes) {
-  offset += PREFETCH_BYTES;
-  prefetch(strip + offset + (offset < stride ? 0 : stride), bytes);
+  const auto ahead = [&](int by) INLINED { return strip + offset + by + (offset + by < stride ? 0 : stride); };
+#if QX_AVX512
+  if (prefers_level_1) {
+    UNROLL for (int line = 0; line < bytes; line += 64) __builtin_prefetch(ahead(PREFETCH_BYTES / 2) + line, 0, 3);
+    return;
+  }
+#endif
+  prefetch(ahead(PREFETCH_BYTES), bytes);
 }
 
 // Moves the e4m3 value in the top byte of each 16 bits to where it reads as a float16 256 times too small.

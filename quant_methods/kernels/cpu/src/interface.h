@@ -152,5 +152,7 @@ extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernel
 void parallel(int threads, void (*work)(void*, int), void* context);
 // Aligned memory that belongs to the calling thread until it next asks; null if there is none.
 uint8_t* scratch(size_t bytes);
+// Whether streamed weights arrive faster when they are prefetched into the level-1 cache.
+extern const bool prefers_level_1;
 
 }  // namespace qx

@@ -4,6 +4,10 @@
 #include <omp.h>
 #endif
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include <cstdlib>
 
 #include "interface.h"
@@ -21,7 +25,19 @@ struct Arena {
   ~Arena() { std::free(memory); }
 };
 
+bool is_zen_5_or_later() {
+#ifdef __x86_64__
+  unsigned version, b, c, d;
+  __builtin_cpu_init();
+  return __builtin_cpu_is("amd") && __get_cpuid(1, &version, &b, &c, &d) && 0xF + (version >> 20 & 0xFF) >= 0x1A;
+#else
+  return false;
+#endif
+}
+
 }  // namespace
+
+const bool prefers_level_1 = is_zen_5_or_later();
 
 void parallel(int threads, void (*work)(void*, int), void* context) {
 #ifdef _OPENMP
