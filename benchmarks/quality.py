@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -86,11 +85,10 @@ def timed(name: str) -> dict[str, float]:
         command = [*peer, source, location(name), rows, GPTQMODEL[name], "64"]
     shutil.rmtree(f"{location(name)}.partial", ignore_errors=True)  # a resumed run would seem fast
     print(f"making {name}", file=sys.stderr)
-    before, start = os.times(), time.monotonic()
+    start = time.monotonic()
     with (FOLDER / f"{name}.log").open("w") as log:  # gptqmodel writes logs to the working folder
         subprocess.run(command, check=True, stdout=log, stderr=log, cwd=FOLDER if name in GPTQMODEL else ROOT)
-    user, system = os.times().children_user - before.children_user, os.times().children_system - before.children_system
-    return {"user_seconds": user, "system_seconds": system, "wall_seconds": time.monotonic() - start}
+    return {"wall_seconds": time.monotonic() - start}
 
 
 def results() -> dict[str, dict[str, float]]:
@@ -121,11 +119,11 @@ def main() -> None:
         for name, score in zip(("dense", *unscored), scores, strict=True):
             record(name, {key: value for key, value in score._asdict().items() if key != "model"})
 
-    print("| | Bits | MB | Perplexity | KL | Top token | CPU seconds |\n|---|---|---|---|---|---|---|")
+    print("| | Bits | MB | Perplexity | KL | Top token | Seconds |\n|---|---|---|---|---|---|---|")
     series: dict[str, list[tuple[str, float, float]]] = {}
     for name in ("dense", *names):
         found = results()[name]
-        seconds = f"{found['user_seconds']:.0f}" if "user_seconds" in found else ""
+        seconds = f"{found['wall_seconds']:.0f}" if "wall_seconds" in found else ""
         quality = f"{found['perplexity']:.2f} | {found['kl_divergence']:.4f} | {found['top_token_agreement']:.1%}"
         print(f"| {name} | {found['bits']:.2f} | {found['size'] / 1e6:.0f} | {quality} | {seconds} |")
         if name != "dense":
