@@ -21,8 +21,10 @@ def plot_quality(series: Mapping[str, Sequence[Point]], path: Path, title: str) 
             axes.scatter(
                 [p[1] for p in points], [p[2] for p in points], label=name, marker=MARKERS[index % len(MARKERS)]
             )
+            # The first series is labelled on the left, since its rivals' points often lie on top of its own.
+            offset, align = ((6, -3), "left") if index else ((-6, -3), "right")
             for label, bits, divergence in points:
-                axes.annotate(label, (bits, divergence), xytext=(5, 3), textcoords="offset points", fontsize=8)
+                axes.annotate(label, (bits, divergence), offset, textcoords="offset points", fontsize=8, ha=align)
         if all(point[2] > 0 for points in series.values() for point in points):
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")

@@ -47,6 +47,7 @@ def load_model(
     if unfilled:
         absent = f". It has no {_some(shapes['absent'])}" if shapes["absent"] else ""
         raise CheckpointError(f"the checkpoint holds no values for the engine's {_some(unfilled)}{absent}")
+    is_whole &= all(target.pieces for target in targets)  # SGLang can leave a rank with only padding for heads
     if is_whole and (unused := [n for n, s in sources.items() if not s.used and not _is_draft(n, checkpoint.config)]):
         raise CheckpointError(f"the engine's model has no place for {_some(unused)}")
     built: dict[Target, Any] = {}

@@ -110,6 +110,8 @@ class TracedTensor(torch.Tensor):
         if isinstance(first, Blank) and (func is aten.zero_.default or (func is aten.fill_.Scalar and args[1] == 0)):
             first.record(None)
             return first
+        if isinstance(first, TracedTensor) and func is aten.zeros_like.default:
+            return func(torch.empty(first.shape, dtype=first.dtype), **kwargs)
         if isinstance(first, TracedTensor) and func._schema.is_mutable:
             raise CheckpointError(f"the engine changes {first.owner.name} in place ({func}), which qx cannot follow")
         args, kwargs = tree_map_only(TracedTensor, lambda tensor: tensor.dense(), (args, kwargs))
