@@ -9,12 +9,18 @@ from quant_methods.kernels import cpu, ops, reference
 from tests.corpus import about, corpus_folders, relative_error
 from tests.kernels.contract import check_contract
 
+FOLDERS = [folder for folder in corpus_folders() if folder.name != "dense-llama"]
+each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+
+
+def stored_weights(folder):
+    return find_weights(open_checkpoint(folder, about(folder).get("gguf_file")))
+
 
 @pytest.mark.corpus
-@pytest.mark.parametrize("folder", [f for f in corpus_folders() if f.name != "dense-llama"], ids=lambda f: f.name)
+@each_folder
 def test_every_distinct_layer_keeps_the_contract_on_each_instruction_set(folder, monkeypatch):
-    stored = find_weights(open_checkpoint(folder, about(folder).get("gguf_file")))
-    distinct = {weight.layout: weight for weight in stored.values()}
+    distinct = {weight.layout: weight for weight in stored_weights(folder).values()}
     assert distinct
     for source in distinct.values():
         weight = source.load()
@@ -25,9 +31,10 @@ def test_every_distinct_layer_keeps_the_contract_on_each_instruction_set(folder,
 
 
 @pytest.mark.corpus
-@pytest.mark.parametrize("folder", [f for f in corpus_folders() if "nf4" in f.name], ids=lambda f: f.name)
-def test_a_rounded_table_leaves_room_in_the_budget_wherever_the_outliers_fall(folder, isa):
-    weight = next(iter(find_weights(open_checkpoint(folder)).values())).load()
+@each_folder
+def test_the_error_stays_in_the_budget_wherever_the_outliers_fall(folder, isa):
+    """NF4 comes closest, as rounding its table spends a part of the budget."""
+    weight = next(iter(stored_weights(folder).values())).load()
     dense = reference.dequantize(weight.data, weight.layout, torch.float32)
     for _ in range(50):
         x = torch.randn(8, dense.shape[1]).bfloat16()
