@@ -6,6 +6,9 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
+from quant_methods.checkpoint import open_checkpoint
+from quant_methods.formats import find_weights
+
 SMALL_CORPUS = Path(__file__).parent / "data" / "corpus"
 CORPUS = Path(os.environ.get("QX_CORPUS") or SMALL_CORPUS).absolute()
 NOT_MODELS = ("gguf-blocks", "exl3-tiles", "gguf-lora", "lora-*")
@@ -28,6 +31,10 @@ def corpus_folder(name):
 
 def about(folder):
     return json.loads((folder / "about.json").read_text())
+
+
+def stored_weights(folder):
+    return find_weights(open_checkpoint(folder, about(folder).get("gguf_file")))
 
 
 def expected(folder):

@@ -7,9 +7,7 @@ import sys
 import pytest
 import torch
 
-from quant_methods.checkpoint import open_checkpoint
-from quant_methods.formats import find_weights
-from tests.corpus import about, corpus_folders, expected, relative_error, tolerance
+from tests.corpus import corpus_folders, expected, relative_error, stored_weights, tolerance
 from tests.formats.helpers import assert_round_trip, dense
 
 FOLDERS = [folder for folder in corpus_folders() if not folder.match("dense-*")]
@@ -22,7 +20,7 @@ def sylvester(order):
 @pytest.mark.corpus
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_modules_match_the_writer_stay_packed_and_save_back(folder):
-    found = find_weights(open_checkpoint(folder, about(folder).get("gguf_file")))
+    found = stored_weights(folder)
     wanted, compared = expected(folder), 0
     for name, stored in found.items():
         weight = stored.load()

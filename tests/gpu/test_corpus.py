@@ -3,10 +3,8 @@
 import pytest
 import torch
 
-from quant_methods.checkpoint import open_checkpoint
-from quant_methods.formats import find_weights
 from quant_methods.kernels.triton.description import describe
-from tests.corpus import about, corpus_folders
+from tests.corpus import about, corpus_folders, stored_weights
 from tests.gpu import checks
 
 pytestmark = pytest.mark.triton
@@ -18,7 +16,7 @@ def distinct_layers():
     for folder in corpus_folders():
         if about(folder).get("gguf_file") and not checks.HAS_GGUF:
             continue
-        for stored in find_weights(open_checkpoint(folder, about(folder).get("gguf_file"))).values():
+        for stored in stored_weights(folder).values():
             (part,) = stored.layout.parts
             key = describe(part, torch.device("cpu")).coding, tuple(part.sections)
             if key not in found or part.nbytes < found[key][1].layout.nbytes:

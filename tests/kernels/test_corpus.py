@@ -3,18 +3,12 @@
 import pytest
 import torch
 
-from quant_methods.checkpoint import open_checkpoint
-from quant_methods.formats import find_weights
 from quant_methods.kernels import cpu, ops, reference
-from tests.corpus import about, corpus_folders, relative_error
+from tests.corpus import corpus_folders, relative_error, stored_weights
 from tests.kernels.contract import check_contract
 
 FOLDERS = [folder for folder in corpus_folders() if folder.name != "dense-llama"]
 each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-
-
-def stored_weights(folder):
-    return find_weights(open_checkpoint(folder, about(folder).get("gguf_file")))
 
 
 @pytest.mark.corpus

@@ -134,7 +134,6 @@ def cases(engine, models, tmp_path_factory):
         return {"model": model, "adapter": write_adapter(model, tmp_path_factory.mktemp("lora"), targets, **options)}
 
     gguf, plain = corpus_folder("gguf-lora") / "tiny-llama-Q8_0.gguf", corpus_folder("lora-r8-all-linear")
-    embeddings = {"options": OPTIONS[engine]["embeddings"]}
 
     def with_embedding(factor):
         case = adapted(GPTQ, ["embed_tokens", "o_proj"])
@@ -159,7 +158,11 @@ def cases(engine, models, tmp_path_factory):
         "adapter with patterns": {"model": GPTQ, "adapter": corpus_folder("lora-rslora-patterns")},
         "adapter on experts": {"model": MOE, "adapter": expert_adapter(tmp_path_factory.mktemp("lora"))},
         "adapter on a packed embedding": adapted(gguf, ["embed_tokens", "o_proj"]),
-        "packed embedding open to adapters": {"model": gguf, "adapter": plain} | embeddings,
+        "packed embedding open to adapters": {
+            "model": gguf,
+            "adapter": plain,
+            "options": OPTIONS[engine]["embeddings"],
+        },
         "adapter with a trained norm": adapted(GPTQ, ["o_proj"], modules_to_save=["input_layernorm"]),
         "adapter for a rewritten base": adapted(GPTQ, ["o_proj"], init_lora_weights="pissa"),
         **{name: {"model": GPTQ, "adapter": plain, "without": name} for name in SEAMS[engine]},
