@@ -9,7 +9,7 @@ from quant_methods.checkpoint.contents import QX_FORMAT, Checkpoint
 from quant_methods.checkpoint.settings import Settings
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.errors import CheckpointError
-from quant_methods.formats import awq, bitsandbytes, compressed, exl3, ggml, gptq, mlx
+from quant_methods.formats import awq, bitsandbytes, compressed, exl3, ggml_modules, gptq, mlx
 from quant_methods.formats.bitblas import BitblasWeight
 from quant_methods.formats.marlin import MarlinWeight
 from quant_methods.formats.overrides import Overrides
@@ -176,10 +176,7 @@ def _mlx(checkpoint: Checkpoint, settings: Settings) -> Weights:
 def _qx(checkpoint: Checkpoint, settings: Settings) -> Weights:
     if (version := settings.get("format_version", 1)) != QX_FORMAT["format_version"]:
         raise CheckpointError(f"this checkpoint has format_version {version}, which needs a newer qx")
-    for key in checkpoint.tensors:
-        name, _, suffix = key.rpartition(".")
-        if suffix in ggml.TYPES:
-            yield ggml.GgmlWeight(name, checkpoint.tensors, suffix)
+    return ggml_modules.read_modules(checkpoint.tensors)
 
 
 METHODS: dict[str, Callable[[Checkpoint, Settings], Weights]] = {
