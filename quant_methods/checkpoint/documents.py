@@ -1,8 +1,10 @@
-"""The JSON in a checkpoint: configs, shard indexes and headers."""
+"""The one reader and writer of the text in a checkpoint: configs, shard indexes, headers and templates."""
 
 from __future__ import annotations
 
 import json
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,9 @@ from quant_methods.errors import CheckpointError
 MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit on a header
 MAX_JSON_VALUES = 2**22  # an empty list takes three bytes in the file, and over twenty times that in memory
 MAX_JSON_DEPTH = 64
+# JSON has no spelling for these, so transformers writes {"__float__": "Infinity"}.
+_FLOAT_TAG = "__float__"
+_TAGGED_FLOATS = ("Infinity", "-Infinity", "NaN")
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
@@ -18,12 +23,13 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
 
 
+def read_text(path: Path) -> str:
+    """A template or other text file, without its byte-order mark, and with line ends as `open` gives them."""
+    return _decode(_read_bytes(path), str(path)).replace("\r\n", "\n").replace("\r", "\n")
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise CheckpointError(f"{path} is larger than the limit of {MAX_JSON_BYTES:,} bytes")
-    text = path.read_bytes()
-    refuse_lfs_pointer(path, text)
-    document = parse_json(text, str(path))
+    document = parse_json(_read_bytes(path), str(path))
     level: list[Any] = [document]
     for _ in range(MAX_JSON_DEPTH):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
@@ -36,8 +42,9 @@ def read_json(path: Path) -> dict[str, Any]:
 def parse_json(text: bytes, source: str) -> dict[str, Any]:
     if sum(map(text.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
         raise CheckpointError(f"{source} holds more than the limit of {MAX_JSON_VALUES:,} values")
+    decoded = _decode(text, source)
     try:
-        document = json.loads(text, object_pairs_hook=_unambiguous)
+        document = json.loads(decoded, object_pairs_hook=_object)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{source} is not valid JSON: {error}") from None
     if not isinstance(document, dict):
@@ -45,8 +52,44 @@ def parse_json(text: bytes, source: str) -> dict[str, Any]:
     return document
 
 
-def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json_text(value), encoding="utf-8")
+
+
+def json_text(value: Any) -> str:
+    """As transformers writes a config, infinities included."""
+    return json.dumps(_with_tagged_floats(value), indent=2) + "\n"
+
+
+def _with_tagged_floats(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return {_FLOAT_TAG: json.dumps(value)}
+    if isinstance(value, Mapping):
+        return {key: _with_tagged_floats(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_tagged_floats(item) for item in value]
+    return value
+
+
+def _read_bytes(path: Path) -> bytes:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise CheckpointError(f"{path} is larger than the limit of {MAX_JSON_BYTES:,} bytes")
+    text = path.read_bytes()
+    refuse_lfs_pointer(path, text)
+    return text
+
+
+def _decode(text: bytes, source: str) -> str:
+    try:
+        return text.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{source} is not UTF-8 text: {error}") from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | float:
     found = dict(pairs)
+    if len(found) == 1 and found.get(_FLOAT_TAG) in _TAGGED_FLOATS:
+        return float(found[_FLOAT_TAG])
     if len(found) < len(pairs):
         for key, value in pairs:
             if found[key] != value:
