@@ -91,10 +91,24 @@ def _still_tied(model: Any, state: Mapping[str, torch.Tensor]) -> set[str]:
 
 def _take(model: Any, name: str, pieces: list[Piece[StoredWeight]], state: dict[str, torch.Tensor]) -> Iterator[Held]:
     if f"{name}.packed" in state:
-        return map(Held, pieces, PackedWeight(model.get_submodule(name).layout, state.pop(f"{name}.packed")).parts)
+        weight = PackedWeight(model.get_submodule(name).layout, state.pop(f"{name}.packed"))
+        return map(Held, pieces, _packed_runs(weight, pieces))
     if f"{name}.weight" in state:
         return map(Held, pieces, _runs(state.pop(f"{name}.weight"), pieces))
     raise ValueError(f"{name} is wrapped by an adapter: save the PeftModel, or call merge_and_unload() first")
+
+
+def _packed_runs(weight: PackedWeight, pieces: list[Piece[StoredWeight]]) -> Iterator[PackedWeight]:
+    """Each piece is one of the weight's parts, or several in a row."""
+    if len(pieces) == 1:
+        yield weight
+        return
+    parts = iter(weight.parts)
+    for piece in pieces:
+        run: list[PackedWeight] = []
+        while sum(part.layout.out_features for part in run) < piece.stop - piece.start:
+            run.append(next(parts))
+        yield PackedWeight.concatenate(run)
 
 
 def _runs(values: torch.Tensor, pieces: list[Piece[Any]]) -> list[torch.Tensor]:
