@@ -7,24 +7,19 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.errors import CheckpointError
+from quant_methods.families.names import EMBEDDINGS, HEADS, is_expert, is_multimodal, leaf
+from quant_methods.families.names import FUSED as FUSED
+from quant_methods.families.names import common_name as common_name
+from quant_methods.families.names import find_module as find_module
+from quant_methods.families.storage import is_conv1d as is_conv1d
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.weights.matrices import round_up
 
-HEADS = ("lm_head", "embed_out")
-EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings")
-FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj", "block_sparse_moe": "mlp"}
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
-_CONV1D_TYPES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-_CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
-_WRAPPERS = ("base_model", "model", "transformer", "language_model", "base_layer")
-_TOWER = re.compile("vision|visual|audio|projector")
-_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def config_sections(config: dict[str, Any]) -> list[dict[str, Any]]:
@@ -49,27 +44,6 @@ def model_dtype(config: dict[str, Any]) -> str:
     return next((name for name in named if name in FLOAT_DTYPES), "bfloat16")
 
 
-def leaf(module: str) -> str:
-    name = module.rpartition(".")[2]
-    return MIXTRAL_NAMES.get(name, name) if _EXPERT.search(module) else name
-
-
-def common_name(name: str) -> str:
-    """One spelling for the names that checkpoints, loaded models and adapters give the same tensor."""
-    return ".".join(MIXTRAL_NAMES.get(part, part) for part in name.split(".") if part not in _WRAPPERS)
-
-
-def is_conv1d(module: str, config: dict[str, Any]) -> bool:
-    """Whether transformers holds this module's dense weight as [in, out]."""
-    return text_config(config).get("model_type") in _CONV1D_TYPES and leaf(module) in _CONV1D_MODULES
-
-
-def find_module(names: Iterable[str], leaves: tuple[str, ...]) -> str | None:
-    """The key of the language model's head or embedding among those of dense tensors."""
-    keys = (name for name in names if name.endswith(".weight") and not _TOWER.search(name))
-    return min((key for key in keys if leaf(key.removesuffix(".weight")) in leaves), key=len, default=None)
-
-
 def attention_widths(config: dict[str, Any]) -> tuple[int, int]:
     """The outputs of the query projection, and of the key or value one; 0 where the config does not say."""
     heads = _size(config, "num_attention_heads")
@@ -81,7 +55,7 @@ def true_shape(weight: StoredWeight, config: dict[str, Any]) -> tuple[int, int]:
     """Outputs and inputs, without the padding that a writer such as EXL3's adds."""
     if weight.padding == 1:
         return weight.shape
-    in_tower = _TOWER.search(weight.name) and isinstance(config.get("vision_config"), dict)
+    in_tower = is_multimodal(weight.name) and isinstance(config.get("vision_config"), dict)
     own = config["vision_config"] if in_tower else text_config(config)
     shape = []
     for stored, usual in zip(weight.shape, _usual_shape(weight.name, own), strict=True):
@@ -109,7 +83,7 @@ def _widths(config: dict[str, Any]) -> list[int]:
 def _usual_shape(module: str, config: dict[str, Any]) -> tuple[int, int]:
     hidden, inner = _size(config, "hidden_size"), _size(config, "intermediate_size")
     queries, keys = attention_widths(config)
-    if _EXPERT.search(module):
+    if is_expert(module):
         inner = _size(config, "moe_intermediate_size") or inner
     elif "shared_expert" in module:
         shared = _size(config, "moe_intermediate_size") * _size(config, "n_shared_experts")

@@ -8,7 +8,8 @@ from typing import Any
 from quant_methods.checkpoint.tensors import StoredTensor, transposed
 from quant_methods.errors import CheckpointError
 from quant_methods.export import views
-from quant_methods.export.architecture import FUSED, MIXTRAL_NAMES, attention_widths, text_config
+from quant_methods.export.architecture import attention_widths, text_config
+from quant_methods.families.names import FUSED, MIXTRAL_NAMES
 
 Tensors = dict[str, StoredTensor]
 
