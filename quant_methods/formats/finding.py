@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from quant_methods.checkpoint.contents import Checkpoint
 from quant_methods.checkpoint.settings import Settings
 from quant_methods.checkpoint.tensors import StoredTensor
@@ -32,16 +35,20 @@ PACKED_SUFFIXES = frozenset(
 )
 
 
+def check_quantization(quantization: Mapping[str, Any]) -> None:
+    """Refuse what the config alone shows that qx cannot read, so that no weight need be fetched."""
+    method = Settings(quantization).method
+    if quantization and method not in METHODS:
+        supported = ", ".join(name for name in METHODS if name != "qx")
+        raise CheckpointError(f"quant_method {method!r} is not supported. qx reads GGUF files and {supported}")
+
+
 def find_weights(checkpoint: Checkpoint) -> dict[str, StoredWeight]:
     """The quantized modules by name, from the headers. The tensors that none of them accounts for are dense."""
+    check_quantization(checkpoint.quantization)
     settings = Settings(checkpoint.quantization)
     weights: dict[str, StoredWeight] = {}
     if checkpoint.quantization:
-        if settings.method not in METHODS:
-            supported = ", ".join(method for method in METHODS if method != "qx")
-            raise CheckpointError(
-                f"quant_method {settings.method!r} is not supported. qx reads GGUF files and {supported}"
-            )
         weights = {weight.name: weight for weight in METHODS[settings.method](checkpoint, settings)}
     claimed = {key for weight in weights.values() for key in weight.tensors}
     for key, tensor in checkpoint.tensors.items():
