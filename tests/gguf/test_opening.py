@@ -100,10 +100,10 @@ def test_generation_stops_at_the_end_of_a_turn(tmp_path):
     metadata = read_header(model_file("llama")).metadata
     tokens, types = list(metadata["tokenizer.ggml.tokens"]), list(metadata["tokenizer.ggml.token_type"])
     tokens[300], types[300] = "<end_of_turn>", 3
-    tokens[301] = "<|end|>"  # ordinary text in this vocabulary
+    tokens[301] = "<|end|>"  # typed as ordinary text, as some exports do by mistake
     changes = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": types, "tokenizer.ggml.eot_token_id": 7}
     generation = open_checkpoint(edited(tmp_path, "llama", changes)).generation_config
-    assert generation == {"bos_token_id": 1, "eos_token_id": [2, 7, 300]}
+    assert generation == {"bos_token_id": 1, "eos_token_id": [2, 7, 300, 301]}
 
 
 @pytest.mark.parametrize(

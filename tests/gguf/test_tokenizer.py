@@ -113,10 +113,10 @@ def test_a_folder_without_a_tokenizer_is_refused(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "metadata", "cause"),
     [
-        ("llama", {"tokenizer.ggml.model": "bert"}, "tokenizer.ggml.model is 'bert'"),
+        ("llama", {"tokenizer.ggml.model": "rwkv"}, "tokenizer.ggml.model is 'rwkv'"),
         ("llama", {"tokenizer.ggml.scores": [0.0]}, "tokenizer.ggml.scores has 1 items, but must have 320"),
         ("llama", {"tokenizer.chat_template.../x": "x"}, "chat template name '../x'"),
-        ("gpt2", {"tokenizer.ggml.pre": "kimi-k2"}, "tokenizer.ggml.pre is 'kimi-k2'"),
+        ("gpt2", {"tokenizer.ggml.pre": "whitespace"}, "tokenizer.ggml.pre is 'whitespace'"),
         ("gpt2", {"tokenizer.ggml.merges": None}, "tokenizer.ggml.merges is absent"),
     ],
 )

@@ -1,126 +1,189 @@
-"""A GGUF file's vocabulary as a transformers tokenizer: byte-level BPE or SentencePiece."""
+"""A GGUF file's vocabulary as a transformers tokenizer, with its special tokens and chat templates."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, processors
 from transformers import PreTrainedTokenizerFast
 
 from quant_methods.checkpoint.gguf.metadata import Metadata
-from quant_methods.checkpoint.gguf.splitting import SPLITTINGS, Splitting
-from quant_methods.checkpoint.gguf.vocabulary import CHAT_TEMPLATE, SPACE, TOKEN_ROLES, TokenType, read_tokens, token_id
+from quant_methods.checkpoint.gguf.splitting import ALWAYS_BOS, SPLITTINGS
+from quant_methods.checkpoint.gguf.vocabulary import (
+    CHAT_TEMPLATE,
+    FILLER_TOKEN,
+    GGUF_ONLY_ROLES,
+    KIND,
+    ORIGIN,
+    PHI3_PLAIN_TOKENS,
+    PRE_TOKENIZER,
+    STOP_TOKENS,
+    TOKEN_ROLES,
+    TokenType,
+    id_key,
+    read_tokens,
+    token_id,
+)
 from quant_methods.errors import CheckpointError
+from qx.transformers import gguf_backends as backends
 
-PRE_TOKENIZER = "tokenizer.ggml.pre"
-MAX_PIECE_LENGTH = 1024  # finding a SentencePiece token's merges takes time quadratic in its length
+KINDS = ("gpt2", "gemma4", "llama", "t5", "bert")
+# Where the mask swallows the blanks before it, by splitting or architecture. No key says so.
+GREEDY_MASKS = ("jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert", "nomic-bert-moe", "jina-bert-v3")
 
 
 def gguf_tokenizer(metadata: Metadata, **settings: Any) -> PreTrainedTokenizerFast:
-    kind = metadata.text("tokenizer.ggml.model", "none")
-    if kind not in ("gpt2", "llama"):
-        raise metadata.error("tokenizer.ggml.model", "qx builds only gpt2 (BPE) and llama (SentencePiece) tokenizers")
+    kind = metadata.text(KIND, "none")
+    if kind not in KINDS:
+        raise metadata.error(KIND, f"qx builds only these tokenizers: {', '.join(KINDS)}")
     tokens, types = read_tokens(metadata)
-    ids = {name: token_id(metadata, role, len(tokens)) for name, role in TOKEN_ROLES.items()}
-    named = {name: tokens[index] for name, index in ids.items() if index is not None}
-    if kind == "gpt2":
-        splitting = _splitting(metadata)
-        backend, adds_bos = _byte_level(metadata, tokens, splitting), splitting.adds_bos
-    else:
-        backend, adds_bos = _sentencepiece(metadata, tokens, types, named.get("unk_token")), True
-    backend.add_tokens(_added_tokens(metadata, tokens, types, set(named.values())))
+    if kind == "bert":
+        tokens = backends.wordpiece_tokens(tokens, types)
+    named = _named_tokens(metadata, kind, tokens)
+    pre = _splitting_name(metadata, kind, tokens)
+    backend = _backend(metadata, kind, pre, tokens, types, named.get("unk_token"))
+    backend.add_tokens(_added_tokens(metadata, kind, pre, tokens, types, named))
     stated = {
-        "add_bos_token": metadata.flag("tokenizer.ggml.add_bos_token", adds_bos),
-        "add_eos_token": metadata.flag("tokenizer.ggml.add_eos_token", False),
         "chat_template": _chat_template(metadata),
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
+        ORIGIN: _origin(metadata, pre, tokens, types, named),
     }
-    return PreTrainedTokenizerFast(tokenizer_object=backend, **(named | stated | settings))
+    if "tokenizer.ggml.token_type_count" in metadata or kind == "bert":  # an encoder, which cannot read past its end
+        length = f"{metadata.text('general.architecture', '')}.context_length"
+        stated |= {"model_max_length": metadata.integer(length)} if length in metadata else {}
+    if kind == "bert":
+        backend.post_processor = _bert_frame(metadata, backend, named)
+        stated["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+        return PreTrainedTokenizerFast(tokenizer_object=backend, **(named | stated | settings))
+    stated |= _surrounding(metadata, kind, pre)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **(named | stated | settings))
+    adds_sep = metadata.flag("tokenizer.ggml.add_sep_token", pre in SPLITTINGS and SPLITTINGS[pre].adds_sep)
+    if "sep_token" in named and (adds_sep or tokenizer.add_eos_token):
+        # transformers would frame the second text of a pair like the first.
+        first = [tokenizer.bos_token] if tokenizer.add_bos_token else []
+        last = [tokenizer.eos_token] if tokenizer.add_eos_token else []
+        between = [*last, tokenizer.sep_token] if adds_sep else last
+        tokenizer.backend_tokenizer.post_processor = _frame(tokenizer.backend_tokenizer, first, between, last)
+    return tokenizer
 
 
-def _splitting(metadata: Metadata) -> Splitting:
-    name = metadata.text(PRE_TOKENIZER, "gpt-2" if metadata.get("general.architecture") == "gpt2" else "default")
+def _origin(metadata: Metadata, pre: str, tokens: list[str], types: list[int], named: dict[str, str]) -> dict[str, Any]:
+    """What tokenizer.json has no place for."""
+    special = STOP_TOKENS.union(named.values())
+    unusual = {
+        token: int(kind)
+        for token, kind in zip(tokens, types, strict=True)
+        if kind == TokenType.UNKNOWN
+        or (kind == TokenType.UNUSED and not FILLER_TOKEN.fullmatch(token))
+        or (kind == TokenType.USER_DEFINED and token in special)
+    }
+    roles = _tokens_of(metadata, GGUF_ONLY_ROLES, tokens)
+    return {"pre": pre, "token_count": len(tokens), "token_types": unusual, **roles}
+
+
+def _tokens_of(metadata: Metadata, roles: tuple[str, ...], tokens: list[str]) -> dict[str, str]:
+    ids = {role: token_id(metadata, role, len(tokens)) for role in roles}
+    return {role: tokens[index] for role, index in ids.items() if index is not None}
+
+
+def _named_tokens(metadata: Metadata, kind: str, tokens: list[str]) -> dict[str, str]:
+    found = _tokens_of(metadata, (*TOKEN_ROLES.values(), "cls"), tokens)
+    named = {name: found[role] for name, role in TOKEN_ROLES.items() if role in found}
+    # Today's files give the token that starts a text only as bos.
+    first = found.get("cls") if id_key("bos") not in metadata and "cls" in found else found.get("bos")
+    if first is not None and "sep_token" in named:
+        named["cls_token"] = first
+    if kind == "bert":
+        named.pop("bos_token", None)
+    return named
+
+
+def _splitting_name(metadata: Metadata, kind: str, tokens: list[str]) -> str:
+    if kind != "gpt2":
+        return "gemma4" if kind == "gemma4" else metadata.text(PRE_TOKENIZER, "default")
+    name = metadata.text(PRE_TOKENIZER, "") or _implied_splitting(metadata, tokens)
     if name not in SPLITTINGS:
-        raise metadata.error(PRE_TOKENIZER, f"qx knows only {', '.join(SPLITTINGS)}. Use the base model's tokenizer")
+        raise metadata.error(PRE_TOKENIZER, "qx does not know that way to split words. Use the base model's tokenizer")
     if name == "default":
         warnings.warn(
             f"{metadata.path} does not say how its tokenizer splits words, so llama.cpp's default is used. "
             "The base model's tokenizer may give better results.",
             stacklevel=4,
         )
-    return SPLITTINGS[name]
+    return name
 
 
-def _byte_level(metadata: Metadata, tokens: list[str], splitting: Splitting) -> Tokenizer:
-    vocabulary = _ids(tokens)
-    merges = []
-    for merge in metadata.strings("tokenizer.ggml.merges"):
-        left, _, right = merge.rpartition(" ")
-        # llama.cpp tolerates a merge that leads out of the vocabulary; the tokenizers library does not.
-        if left in vocabulary and right in vocabulary and left + right in vocabulary:
-            merges.append((left, right))
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
-    if metadata.flag("tokenizer.ggml.normalizer.nfc", splitting.nfc):
-        tokenizer.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
+def _implied_splitting(metadata: Metadata, tokens: list[str]) -> str:
+    """For a file from before the key existed."""
+    architecture = metadata.text("general.architecture", "")
+    if architecture == "llama" and "<|begin_of_text|>" in tokens:
+        return "llama-bpe"
+    return "gpt-2" if architecture == "gpt2" else "default"
 
 
-def _sentencepiece(metadata: Metadata, tokens: list[str], types: list[int], unknown: str | None) -> Tokenizer:
-    vocabulary = _ids(tokens)
-    merges = _merges_by_score(metadata, vocabulary, types)
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
-    decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if metadata.flag("tokenizer.ggml.add_space_prefix", True):
-        # This marks the start of the text and whatever follows a special token, as llama.cpp does.
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), tokenizer.normalizer])
-        decoding.append(decoders.Strip(" ", left=1))
-    tokenizer.decoder = decoders.Sequence(decoding)
-    return tokenizer
+def _backend(
+    metadata: Metadata, kind: str, pre: str, tokens: list[str], types: list[int], unknown: str | None
+) -> Tokenizer:
+    if kind == "llama":
+        return backends.sentencepiece(metadata, tokens, types, unknown)
+    if kind == "t5":
+        return backends.unigram(metadata, tokens, unknown)
+    if kind == "bert":
+        return backends.wordpiece(metadata, tokens, unknown)
+    return backends.bpe(metadata, tokens, SPLITTINGS[pre], unknown)
 
 
-def _merges_by_score(metadata: Metadata, vocabulary: dict[str, int], types: list[int]) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the best-scoring piece, and the leftmost among equals."""
-    pieces = {piece: index for piece, index in vocabulary.items() if types[index] == TokenType.NORMAL}
-    scores: Sequence[float] = range(0, -len(types), -1)
-    if "tokenizer.ggml.scores" in metadata:
-        stored = metadata.numbers("tokenizer.ggml.scores", len(types))
-        # A vocabulary converted from tokenizer.json has one dummy score, but is still in the order of its merges.
-        if len({stored[index] for index in pieces.values()}) > 1:
-            scores = stored
-    if (longest := max(map(len, pieces), default=0)) > MAX_PIECE_LENGTH:
-        raise CheckpointError(f"{metadata.path} has a token of {longest} characters; the limit is {MAX_PIECE_LENGTH}")
-    ranked = sorted(
-        (-scores[index], -cut, -len(piece), piece[:cut], piece[cut:])
-        for piece, index in pieces.items()
-        for cut in range(1, len(piece))
-        if piece[:cut] in vocabulary and piece[cut:] in vocabulary
-    )
-    return [(left, right) for *_, left, right in ranked]
-
-
-def _ids(tokens: list[str]) -> dict[str, int]:
-    return {token: index for index, token in enumerate(tokens)}
-
-
-def _added_tokens(metadata: Metadata, tokens: list[str], types: list[int], named: set[str]) -> list[AddedToken]:
+def _added_tokens(
+    metadata: Metadata, kind: str, pre: str, tokens: list[str], types: list[int], named: dict[str, str]
+) -> list[AddedToken]:
     """Those that are matched in the raw text, before anything else."""
-    # Phi-3's role markers swallow the blanks that follow them, which its files have no key for.
-    strips = (metadata.get("general.architecture"), metadata.get("tokenizer.ggml.model")) == ("phi3", "llama")
+    architecture = metadata.text("general.architecture", "")
+    name = str(metadata.get("general.name")).lower()
+    is_phi3 = kind == "llama" and (architecture == "phi3" or "phi-3" in name or "phi3" in name)
+    has_greedy_mask = pre in GREEDY_MASKS or architecture in GREEDY_MASKS or "modern-bert" in name
+    greedy = named.get("mask_token", "<mask>") if has_greedy_mask else None
+    special = STOP_TOKENS.union(named.values())
     added = []
-    for token, kind in zip(tokens, types, strict=True):
-        is_special = kind in (TokenType.CONTROL, TokenType.UNKNOWN) or token in named
-        if token and (is_special or kind == TokenType.USER_DEFINED):
-            rstrip = strips and token not in ("<unk>", "<s>", "<|endoftext|>")
-            added.append(AddedToken(token, special=is_special, normalized=False, rstrip=rstrip))
+    for token, token_type in zip(tokens, types, strict=True):
+        is_special = token_type in (TokenType.CONTROL, TokenType.UNKNOWN) or token in special
+        # Where words are marked, line ends stand outside them.
+        is_line_end = pre == "mmbert" and not token.strip("\n")
+        if token and (is_special or is_line_end or token_type == TokenType.USER_DEFINED):
+            edges = {"lstrip": token == greedy, "rstrip": is_phi3 and token not in PHI3_PLAIN_TOKENS}
+            edges["single_word"] = kind == "bert" and not is_special
+            added.append(AddedToken(token, special=is_special, normalized=False, **edges))
     return added
+
+
+def _surrounding(metadata: Metadata, kind: str, pre: str) -> dict[str, bool]:
+    is_bpe = kind in ("gpt2", "gemma4")
+    adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", SPLITTINGS[pre].adds_bos if is_bpe else kind == "llama")
+    return {
+        "add_bos_token": adds_bos or (is_bpe and pre in ALWAYS_BOS),
+        "add_eos_token": metadata.flag("tokenizer.ggml.add_eos_token", kind == "t5"),
+    }
+
+
+def _bert_frame(metadata: Metadata, backend: Tokenizer, named: dict[str, str]) -> processors.PostProcessor:
+    if "sep_token" not in named:
+        raise metadata.error(id_key("seperator"), "a WordPiece vocabulary needs a token that ends a text")
+    if "cls_token" not in named:
+        raise metadata.error(id_key("bos"), "a WordPiece vocabulary needs a token that starts a text")
+    second_type = int(metadata.integer("tokenizer.ggml.token_type_count", 2, minimum=0) > 1)
+    return _frame(backend, [named["cls_token"]], [named["sep_token"]], [named["sep_token"]], second_type)
+
+
+def _frame(
+    backend: Tokenizer, first: list[str], between: list[str], last: list[str], second_type: int = 0
+) -> processors.PostProcessor:
+    """The tokens around a text, and between the two of a pair."""
+    return processors.TemplateProcessing(
+        single=[*first, "$A", *last],
+        pair=[*first, "$A", *between, *(f"{piece}:{second_type}" for piece in ("$B", *last))],
+        special_tokens=[(token, backend.token_to_id(token)) for token in dict.fromkeys((*first, *between, *last))],
+    )
 
 
 def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:

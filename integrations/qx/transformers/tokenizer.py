@@ -11,7 +11,7 @@ from quant_methods.checkpoint import find_checkpoint
 from quant_methods.checkpoint.contents import QX_FORMAT
 from quant_methods.checkpoint.documents import read_json
 from quant_methods.checkpoint.gguf import open_header
-from quant_methods.checkpoint.gguf.vocabulary import SPACE
+from quant_methods.checkpoint.gguf.splitting import SPACE
 from quant_methods.checkpoint.location import HUB_OPTIONS, Location
 from quant_methods.errors import CheckpointError
 from qx.transformers.gguf_tokenizer import gguf_tokenizer
