@@ -4,28 +4,36 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from codecs import BOM_UTF8
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from quant_methods.checkpoint.remote import File
+from quant_methods.checkpoint.schemas import check_types
 from quant_methods.errors import CheckpointError
 
 MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit on a header
 MAX_JSON_VALUES = 2**22  # an empty list takes three bytes in the file, and over twenty times that in memory
 MAX_JSON_DEPTH = 64
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "tekken.json")
 # JSON has no spelling for these, so transformers writes {"__float__": "Infinity"}.
 _FLOAT_TAG = "__float__"
 _TAGGED_FLOATS = ("Infinity", "-Infinity", "NaN")
 
 
-def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+def refuse_lfs_pointer(path: File, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
 
 
 def read_text(path: Path) -> str:
     """A template or other text file, without its byte-order mark, and with line ends as `open` gives them."""
-    return _decode(_read_bytes(path), str(path)).replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        text = _read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8 text: {error}") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -36,20 +44,36 @@ def read_json(path: Path) -> dict[str, Any]:
         level = [child for child in children if type(child) in (dict, list)]
     if level:
         raise CheckpointError(f"{path} is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
+    check_types(path, document)
     return document
 
 
 def parse_json(text: bytes, source: str) -> dict[str, Any]:
-    if sum(map(text.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
-        raise CheckpointError(f"{source} holds more than the limit of {MAX_JSON_VALUES:,} values")
-    decoded = _decode(text, source)
-    try:
-        document = json.loads(decoded, object_pairs_hook=_object)
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{source} is not valid JSON: {error}") from None
+    document = _parse(text, source, _object)
     if not isinstance(document, dict):
         raise CheckpointError(f"{source} does not hold a JSON object")
     return document
+
+
+def check_document(path: Path, quickly: bool = False) -> None:
+    """Refuse a JSON file or template that another library is to read. `quickly` does not parse a vocabulary."""
+    if path.name not in _VOCABULARIES:
+        (read_json if path.suffix == ".json" else read_text)(path)
+    elif quickly:
+        _check_values(_read_bytes(path), str(path))
+    else:
+        _parse(_read_bytes(path), str(path), None)  # some published ones repeat a token, and load all the same
+
+
+def has_byte_order_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(BOM_UTF8)) == BOM_UTF8
+
+
+def copy_document(source: Path, target: Path) -> None:
+    """Check a JSON file or template, and copy it without the byte-order mark, which other readers trip over."""
+    check_document(source)
+    target.write_bytes(source.read_bytes().removeprefix(BOM_UTF8))
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -79,11 +103,17 @@ def _read_bytes(path: Path) -> bytes:
     return text
 
 
-def _decode(text: bytes, source: str) -> str:
+def _check_values(text: bytes, source: str) -> None:
+    if sum(map(text.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
+        raise CheckpointError(f"{source} holds more than the limit of {MAX_JSON_VALUES:,} values")
+
+
+def _parse(text: bytes, source: str, make_object: Callable[[list[tuple[str, Any]]], Any] | None) -> Any:
+    _check_values(text, source)
     try:
-        return text.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise CheckpointError(f"{source} is not UTF-8 text: {error}") from None
+        return json.loads(text.decode("utf-8-sig"), object_pairs_hook=make_object)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{source} is not valid JSON: {error}") from None
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | float:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from quant_methods.checkpoint.documents import MAX_JSON_BYTES, parse_json, read_json, refuse_lfs_pointer
+from quant_methods.checkpoint.gguf_names import weight_files
 from quant_methods.checkpoint.location import Location
+from quant_methods.checkpoint.remote import File, RemoteFile, neighbours, size_of
 from quant_methods.checkpoint.tensors import FileTensor, StoredTensor
 from quant_methods.errors import CheckpointError
 
@@ -16,6 +19,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 MAX_AXES = 16
+MAX_NOTE_BYTES = 256
 DTYPES = {
     **{
         f"{letter}{bits}": f"{kind}{bits}" for letter, kind in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)
@@ -29,9 +33,9 @@ DTYPES = {
 }
 
 
-def read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: File) -> dict[str, StoredTensor]:
     """The tensors of one safetensors file."""
-    size = path.stat().st_size
+    size = size_of(path)
     with path.open("rb") as file:
         refuse_lfs_pointer(path, start := file.read(64))
         length = int.from_bytes(start[:8], "little")
@@ -53,7 +57,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     return {tensor.name: tensor for tensor in tensors}
 
 
-def _entry(path: Path, name: str, entry: Any, data_start: int) -> FileTensor:
+def _entry(path: File, name: str, entry: Any, data_start: int) -> FileTensor:
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, stop]} if len(shape) <= MAX_AXES and all(
             type(number) is int and 0 <= number < 2**63 for number in (*shape, start, stop)
@@ -67,24 +71,28 @@ def _entry(path: Path, name: str, entry: Any, data_start: int) -> FileTensor:
     raise CheckpointError(f"{path}: the header's entry for {name} is malformed")
 
 
-def weight_files(names: list[str], suffix: str) -> list[str]:
-    """Those of a folder's files that end in `suffix` and may hold the model."""
-    return [
-        name for name in names if name.lower().endswith(suffix) and not Path(name).name.startswith((".", "adapter_"))
-    ]
-
-
 def read_tensors(location: Location, base_name: str | None = None) -> dict[str, StoredTensor]:
     """All tensors of a safetensors checkpoint. `base_name` is what AutoGPTQ's config says that it named the file."""
     for stem in ("model", base_name) if base_name else ("model",):
-        if single := location.find(f"{stem}.safetensors"):
-            return read_header(single)
+        if single := location.find_weights(f"{stem}.safetensors"):
+            return location.once(read_header, single)
         if index := location.find(f"{stem}.safetensors.index.json"):
             return _read_indexed(location, index)
-    names = [name for name in location.list_files() if "/" not in name]
+    names = [name for name in location.list_files(or_cached=True) if "/" not in name]
     if len(indexes := weight_files(names, ".safetensors.index.json")) == 1:
         return _read_indexed(location, location.require(indexes[0]))
     return _read_shards(location, _unindexed_shards(location, names), {})
+
+
+def fetch_notes(location: Location, tensors: dict[str, StoredTensor]) -> None:
+    """Some formats describe each module in a tiny tensor of integers. One request for each in turn takes minutes."""
+    ranges = defaultdict(list)
+    for tensor in tensors.values():
+        is_note = "int" in tensor.dtype and tensor.nbytes <= MAX_NOTE_BYTES
+        if is_note and isinstance(tensor, FileTensor) and isinstance(tensor.path, RemoteFile):
+            ranges[tensor.path].append((tensor.offset, tensor.offset + tensor.nbytes))
+    requests = [(file, run) for file, spans in ranges.items() for run in neighbours(spans)]
+    location.map(lambda request: request[0].keep(request[1]), requests)
 
 
 def _read_indexed(location: Location, index: Path) -> dict[str, StoredTensor]:
@@ -101,8 +109,9 @@ def _read_indexed(location: Location, index: Path) -> dict[str, StoredTensor]:
 def _read_shards(location: Location, files: list[str], homes: dict[str, str]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     seen_in: dict[str, str] = {}
-    for file in files:
-        for name, tensor in read_header(location.require(file)).items():
+    headers = location.map(lambda file: location.once(read_header, location.require_weights(file)), files)
+    for file, header in zip(files, headers, strict=True):
+        for name, tensor in header.items():
             if name in tensors and homes.get(name) not in (file, seen_in[name]):
                 raise CheckpointError(f"{location}: {name} is in both {seen_in[name]} and {file}")
             if name not in tensors or homes[name] == file:
@@ -120,6 +129,7 @@ def _unindexed_shards(location: Location, names: list[str]) -> list[str]:
         if count and int(count[1]) > len(files):
             raise CheckpointError(f"{location} is missing a shard of {sets.pop()}: it has only {', '.join(files)}")
         return files
+    location.list_files()  # if the list was only the cache's, the cause is the outage
     pickles = [name for name in names if name.endswith(PICKLE_SUFFIXES) and name != "training_args.bin"]
     if pickles:
         raise CheckpointError(

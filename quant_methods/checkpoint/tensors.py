@@ -11,9 +11,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from quant_methods.checkpoint.remote import File
 from quant_methods.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class StoredTensor(ABC):
 class FileTensor(StoredTensor):
     """Row-major, little-endian bytes at an offset in a file."""
 
-    path: Path
+    path: File
     offset: int
 
     def read(self, rows: slice = slice(None)) -> torch.Tensor:

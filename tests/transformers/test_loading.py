@@ -146,7 +146,7 @@ def test_a_hub_id_loads_from_the_cache_by_revision(tmp_path):
         options |= {"adapter_kwargs": {"local_files_only": True}}  # transformers does not pass it on itself
         model = AutoModelForCausalLM.from_pretrained("someone/tiny", quantization_config=QxConfig(), **options)
         assert torch.equal(logits(model), logits(load(source)))
-        assert model.name_or_path == "someone/tiny"
+        assert model.name_or_path == ("someone/tiny" if source == GPTQ else f"someone/tiny:{GGUF_FILE.name}")
 
 
 def test_one_line_is_logged():

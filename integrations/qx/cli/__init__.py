@@ -10,8 +10,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
-from qx.cli.terminal import exit_status
+from qx.cli.terminal import exit_status, plain
 
 __all__ = ["main"]
 
@@ -26,12 +27,17 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(plain(message))  # it quotes the arguments, which a shell's * takes from file names
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     return exit_status(lambda: _run(sys.argv[1:] if argv is None else argv))
 
 
 def _run(argv: Sequence[str]) -> int | None:
-    parser = argparse.ArgumentParser(prog="qx", description="Run, examine and convert quantized language models.")
+    parser = _Parser(prog="qx", description="Run, examine and convert quantized language models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder, a .gguf file or a Hub id")
+    parser.add_argument("model", metavar="MODEL", help="a folder, a .gguf file, a Hub id, or ID:TAG such as :Q4_K_M")
     parser.add_argument("--gguf-file", metavar="NAME", help="which GGUF file, where MODEL holds several")
     parser.add_argument("--revision", help="a branch, tag or commit of a Hub repository")
 

@@ -8,7 +8,9 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
-from quant_methods.checkpoint import find_checkpoint, open_checkpoint
+from quant_methods.checkpoint import find_checkpoint
+from quant_methods.checkpoint.handover import fetch_adapter
+from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from qx.cli.arguments import add_model_arguments, positive_integer
 from qx.cli.terminal import plain, size
@@ -34,7 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     location, gguf_file = find_checkpoint(args.model, args.gguf_file, revision=args.revision)
-    open_checkpoint(location.root, gguf_file, revision=args.revision)  # a damaged one fails before the slow imports
+    preview_checkpoint(location, gguf_file)  # a damaged one fails before the slow imports
+    adapter = fetch_adapter(args.adapter) if args.adapter else None
 
     import torch
     from transformers import AutoModelForCausalLM, TextStreamer
@@ -48,19 +51,18 @@ def run(args: argparse.Namespace) -> None:
 
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
-    source = {"gguf_file": gguf_file, "revision": args.revision}
-    tokenizer = load_tokenizer(location.root, **source)
+    tokenizer = load_tokenizer(location, gguf_file=gguf_file)
     inputs = _encode(tokenizer, args)
     model: Any = AutoModelForCausalLM.from_pretrained(
-        location.root,
+        location,  # type: ignore[arg-type]
+        gguf_file=gguf_file,
         quantization_config=QxConfig(exact=args.exact),
         dtype=args.dtype or "auto",
         device_map=args.device,
         trust_remote_code=False,
-        **source,
     )
-    if args.adapter:
-        model.load_adapter(args.adapter)
+    if adapter:
+        model.load_adapter(str(adapter))
     if args.seed is not None:
         torch.manual_seed(args.seed)
     prompt_tokens = inputs["input_ids"].shape[1]
@@ -82,11 +84,18 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _encode(tokenizer: Any, args: argparse.Namespace) -> dict[str, torch.Tensor]:
-    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
+    from jinja2 import TemplateError
+
+    prompt = sys.stdin.read().removeprefix("\ufeff") if args.prompt == "-" else args.prompt
     if tokenizer.chat_template and not args.raw:
         chat = [{"role": "system", "content": args.system}] if args.system is not None else []
         chat.append({"role": "user", "content": prompt})
-        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+        try:
+            inputs = tokenizer.apply_chat_template(
+                chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+            )
+        except TemplateError as error:
+            raise ValueError(f"the chat_template of {args.model} fails: {error}. --raw does without it") from error
     elif args.system is not None:
         raise ValueError(f"--system needs a chat template, and {args.model} has none")
     else:

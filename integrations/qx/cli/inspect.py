@@ -9,7 +9,9 @@ from dataclasses import asdict
 from rich.table import Column, Table
 
 from quant_methods.checkpoint import find_checkpoint, open_checkpoint
-from quant_methods.checkpoint.gguf import open_header
+from quant_methods.checkpoint.gguf.parts import open_first_header
+from quant_methods.checkpoint.handover import check_side_documents
+from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.errors import CheckpointError
 from quant_methods.export.summary import MAX_PROBLEMS, Summary, describe_config, describe_weights
 from quant_methods.formats import StoredWeight, find_weights
@@ -41,12 +43,16 @@ def run(args: argparse.Namespace) -> None:
 
 def _examine(summary: Summary, args: argparse.Namespace) -> None:
     location, gguf_file = find_checkpoint(args.model, args.gguf_file, revision=args.revision)
-    checkpoint = open_checkpoint(location.root, gguf_file, revision=args.revision)
+    checkpoint = open_checkpoint(location, gguf_file) if args.verify else preview_checkpoint(location, gguf_file, 0)
     describe_config(summary, checkpoint)
-    if gguf_file and "general.quantized_by" in (metadata := open_header(location, gguf_file).metadata):
+    if gguf_file and "general.quantized_by" in (
+        metadata := open_first_header(location.in_ranges(0), gguf_file).metadata
+    ):
         summary.writer = metadata.text("general.quantized_by")[:200]
     weights = find_weights(checkpoint)
     describe_weights(summary, checkpoint, weights)
+    if gguf_file is None:
+        check_side_documents(location)
     if args.verify:
         summary.problems += _faults_in_values(list(weights.values()))[:MAX_PROBLEMS]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import os
 import re
@@ -67,6 +68,9 @@ def exit_status(command: Callable[[], int | None]) -> int:
     """Run a command, and report its failure in one line. QX_DEBUG=1 gives the traceback."""
     usual_record = logging.getLogRecordFactory()
     logging.setLogRecordFactory(_PlainRecord)
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # a name or an answer may lie outside the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
     try:
         status = command() or 0
         sys.stdout.flush()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from quant_methods.export.architecture import EMBEDDINGS, HEADS, find_module
+from quant_methods.families.names import EMBEDDINGS, HEADS, find_module
 from qx.serving.staging import read_source
 
 # PEFT saves a copy of an adapted embedding or head, and loads it over the model's own.

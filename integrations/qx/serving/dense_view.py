@@ -11,13 +11,15 @@ import torch
 from quant_methods.checkpoint.contents import Checkpoint
 from quant_methods.checkpoint.tensors import MemoryTensor
 from quant_methods.errors import CheckpointError
+from quant_methods.families.names import EXPERT_NAMINGS
+from quant_methods.families.storage import storage_of
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.weights.packed import PackedWeight
 from qx.fusions import Piece
 from qx.serving.shapes import DenseShapes
 from qx.serving.tracing import Source, StandIn, labelled
 
-NUMBERED = {".gate_proj.": ".w1.", ".down_proj.": ".w2.", ".up_proj.": ".w3."}
+NUMBERED = {f".{spelled}.": f".{numbered}." for spelled, numbered in zip(*EXPERT_NAMINGS, strict=True)}
 
 
 class DenseView:
@@ -39,7 +41,7 @@ class DenseView:
         for name in sorted({*self.tensors, *(f"{module}.weight" for module in self.sources)}):
             tensor = self.tensor(name, dtype)
             expert = re.search(r"\.experts\.\d+\.(\w+)\.weight$", name)
-            if expert and self._checkpoint.config.get("model_type") == "gpt_oss":
+            if expert and storage_of(self._checkpoint.config).interleaved_gate:
                 yield name, tensor.t()  # as in the dense model's stacks, where gate and up alternate
             elif expert and expert[1] == "gate_up_proj":
                 for half, rows in zip(("gate", "up"), tensor.chunk(2), strict=True):
@@ -59,7 +61,7 @@ class DenseView:
 
     def _engine_name(self, name: str) -> str:
         """The engines know experts only by the names in each architecture's original checkpoints."""
-        if self._checkpoint.config.get("model_type") == "mixtral":
+        if storage_of(self._checkpoint.config).mixtral_names:
             name = name.replace(".mlp.", ".block_sparse_moe.")
         for spelled, numbered in NUMBERED.items():
             if ".block_sparse_moe.experts." in name:

@@ -13,7 +13,7 @@ from torch import nn
 
 from quant_methods.checkpoint.tensors import StoredTensor
 from quant_methods.errors import CheckpointError
-from quant_methods.export.architecture import EMBEDDINGS, find_module
+from quant_methods.families.names import EMBEDDINGS, find_module
 from quant_methods.formats import find_weights
 from quant_methods.kernels import ops
 from qx.serving.dense_view import DenseView

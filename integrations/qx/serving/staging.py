@@ -21,6 +21,9 @@ from huggingface_hub import cached_assets_path
 
 from quant_methods.checkpoint import find_checkpoint, open_checkpoint
 from quant_methods.checkpoint.contents import Checkpoint
+from quant_methods.checkpoint.documents import write_json
+from quant_methods.checkpoint.handover import check_side_documents, tokenizer_folder
+from quant_methods.checkpoint.opening import preview_checkpoint, read_config
 from quant_methods.checkpoint.tensors import FileTensor
 from quant_methods.errors import CheckpointError
 from quant_methods.export.architecture import without_quantization
@@ -38,16 +41,19 @@ class StagedModel:
 
 
 def stage(model: str, *, with_tokenizer: bool = True, **hub_options: Any) -> StagedModel:
-    """Check a checkpoint and stage it. `model` is a folder, a Hub id, a .gguf file, or `folder-or-id:file.gguf`."""
-    path, gguf_file = model, None
-    if model.endswith(".gguf") and ":" in model and not Path(model).exists():
-        path, gguf_file = model.rsplit(":", 1)
-    checkpoint = open_checkpoint(path, gguf_file, **hub_options)
-    location, gguf_file = find_checkpoint(path, gguf_file, **hub_options)
-    if "vision_config" in checkpoint.config:
+    """Check a checkpoint and stage it. `model` is a folder, a Hub id, a .gguf file, or `folder-or-id:tag-or-file`."""
+    location, gguf_file = find_checkpoint(model, **hub_options)
+    config = preview_checkpoint(location, gguf_file).config if gguf_file else read_config(location)
+    if "vision_config" in config:
         raise CheckpointError(f"{model} is a vision model, which qx does not serve")
     if location.find("modules.json"):  # its pooling and projections would be left behind
         raise CheckpointError(f"{model} is a sentence-transformers model (modules.json), which qx does not serve")
+
+    tokenizer = location.folder
+    if with_tokenizer and gguf_file is None:
+        with tokenizer_folder(location) as tokenizer:  # of the same commit as the weights
+            check_side_documents(location)
+    checkpoint = open_checkpoint(location, gguf_file)
 
     # Opening has downloaded every shard, so the workers need only a local path.
     main_file = location.require(gguf_file or "config.json")
@@ -60,16 +66,20 @@ def stage(model: str, *, with_tokenizer: bool = True, **hub_options: Any) -> Sta
     if checkpoint.generation_config:
         files["generation_config.json"] = checkpoint.generation_config
     # The engine runs these only under --trust-remote-code.
-    code = [location.require(name) for name in location.list_files() if name.endswith(".py") and "auto_map" in config]
+    code = (
+        [location.require(name) for name in location.list_files() if name.endswith(".py")]
+        if "auto_map" in config
+        else []
+    )
 
-    stored = {tensor.path for tensor in checkpoint.tensors.values() if isinstance(tensor, FileTensor)}
+    stored = {Path(str(tensor.path)) for tensor in checkpoint.tensors.values() if isinstance(tensor, FileTensor)}
     stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted({main_file, *stored, *code})]
     gguf_tokenizer = main_file if gguf_file and with_tokenizer else None
     identity = [files, checkpoint.quantization, stamps, with_tokenizer, version("qx-quant"), version("transformers")]
     folder = _staging_root() / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
     if not folder.exists():
         _write_folder(folder, files, code, gguf_tokenizer)
-    return StagedModel(str(folder), str(folder) if gguf_file else path)
+    return StagedModel(str(folder), str(folder if gguf_file else tokenizer))
 
 
 def is_staged(model: str) -> bool:
@@ -107,7 +117,7 @@ def _write_folder(folder: Path, files: dict[str, Any], code: list[Path], gguf: P
         draft = Path(scratch, "model")
         draft.mkdir()
         for name, contents in files.items():
-            (draft / name).write_text(json.dumps(contents, indent=1))
+            write_json(draft / name, contents)
         for file in code:
             shutil.copy(file, draft)
         if gguf:

@@ -9,54 +9,94 @@ from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.integrations.peft import maybe_load_adapters
 from transformers.modeling_utils import ModuleUtilsMixin
-from transformers.models.auto import modeling_auto
+from transformers.models.auto import auto_factory, modeling_auto
 
-from quant_methods.checkpoint import Checkpoint, find_checkpoint, open_checkpoint
-from quant_methods.checkpoint.location import HUB_OPTIONS
+from quant_methods.checkpoint import Checkpoint, find_checkpoint
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
-from qx.seams import wrap
+from quant_methods.errors import CheckpointError
+from qx.seams import after_import, wrap
 from qx.transformers import adapters, parallel
 from qx.transformers.config import QxConfig, as_qx_config
 from qx.transformers.modules import uncounted_parameters
 from qx.transformers.quantizer import Load, NotRoutedError, current_load
+from qx.transformers.sources import (
+    FILE_OPTIONS,
+    Source,
+    blaming_config,
+    drop_file_options,
+    file_options,
+    only_qx_reads,
+    take_source,
+)
 
-_FILE_OPTIONS = (*HUB_OPTIONS, "subfolder")
-_CONFIG_OPTIONS = (*_FILE_OPTIONS, "proxies", "trust_remote_code", "_from_auto", "_from_pipeline", "_commit_hash")
+_CONFIG_OPTIONS = (*FILE_OPTIONS, "proxies", "trust_remote_code", "_from_auto", "_from_pipeline", "_commit_hash")
+_NOT_FOR_TOKENIZERS = (*_CONFIG_OPTIONS, "quantization_config", "config", "use_fast", "dtype", "device_map")
 _PARALLEL_OPTIONS = ("distributed_config", "tp_plan", "tp_size")
-_asked_for_qx: ContextVar[bool] = ContextVar("asked_for_qx", default=False)
+# Between an auto class and the model class that it picks.
+_pending: ContextVar[Source | None] = ContextVar("pending", default=None)
 
 
 def install() -> None:
     wrap(PreTrainedModel, "from_pretrained", _model_from_pretrained)
     wrap(PreTrainedConfig, "get_config_dict", _get_config_dict)
     wrap(ModuleUtilsMixin, "num_parameters", _num_parameters)
+    wrap(auto_factory, "find_adapter_config_file", _find_adapter_config_file)
     for name, auto_class in vars(modeling_auto).items():
         if name.startswith("AutoModel") and "from_pretrained" in vars(auto_class):  # each holds its own copy
             wrap(auto_class, "from_pretrained", _auto_from_pretrained)
+    after_import(
+        "transformers.models.auto.tokenization_auto",
+        lambda module: wrap(module.AutoTokenizer, "from_pretrained", _tokenizer_from_pretrained),
+    )
+    after_import(
+        "transformers.models.auto.processing_auto",
+        lambda module: wrap(module.AutoProcessor, "from_pretrained", _tokenizer_from_pretrained),
+    )
     adapters.install()
     parallel.install()
 
 
-def _file_options(kwargs: dict[str, Any]) -> Any:
-    return {key: kwargs[key] for key in _FILE_OPTIONS if kwargs.get(key) is not None}
+def _settings(path: Any, kwargs: dict[str, Any]) -> QxConfig | None:
+    """A trainer loads a model again by its name alone, so a name that only qx reads asks for qx too."""
+    given = kwargs.get("quantization_config")
+    return QxConfig() if given is None and only_qx_reads(path, kwargs) else as_qx_config(given)
 
 
 def _auto_from_pretrained(
     original: Callable[..., Any], cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
     path = pretrained_model_name_or_path
-    if as_qx_config(kwargs.get("quantization_config")) is None:
+    settings = _settings(path, kwargs)
+    if settings is None or path is None:
         return original(cls, path, *args, **kwargs)
-    if path is not None and (Path(path).is_file() or Path(path).suffix == ".gguf"):
-        location, kwargs["gguf_file"] = find_checkpoint(path, kwargs.get("gguf_file"))
-        path = location.root
-    token = _asked_for_qx.set(True)
+    source = take_source(path, kwargs)
+    location = source.location
+    kwargs |= {"quantization_config": settings, "subfolder": location.subfolder, **location.hub_options}
+    kwargs["_commit_hash"] = location.hub_options.get("revision")
+    token = _pending.set(source)
     try:
-        return original(cls, path, *args, **kwargs)
+        with blaming_config(source):
+            return original(cls, location.root, *args, **kwargs)
     finally:
-        _asked_for_qx.reset(token)
+        _pending.reset(token)
+
+
+def _pending_source(path: Any) -> Source | None:
+    source = _pending.get()
+    return source if source is not None and source.location.root == path else None
+
+
+def _find_adapter_config_file(original: Callable[..., str | None], path: Any, *args: Any, **kwargs: Any) -> str | None:
+    return None if _pending_source(path) else original(path, *args, **kwargs)  # qx has looked already
+
+
+def _named_source(path: Any, kwargs: dict[str, Any]) -> Source | None:
+    """The GGUF model whose config or tokenizer is asked for. `pipeline` passes its QxConfig along to both."""
+    if _settings(path, kwargs) is None or Path(path).suffix == ".json":
+        return None
+    location, gguf_file = find_checkpoint(path, kwargs.get("gguf_file"), **file_options(kwargs))
+    return None if gguf_file is None else Source(location, gguf_file)
 
 
 def _get_config_dict(
@@ -64,21 +104,31 @@ def _get_config_dict(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """transformers reads a GGUF's config before it asks any quantizer, and gets some architectures wrong."""
     path = pretrained_model_name_or_path
-    options = {"gguf_file": kwargs.get("gguf_file"), **_file_options(kwargs)}
-    # `pipeline` passes its QxConfig along, also for a tokenizer's folder, which need not hold a model.
-    passed = as_qx_config(kwargs.get("quantization_config")) is not None and Path(path).suffix != ".json"
-    if not (_asked_for_qx.get() or (passed and find_checkpoint(path, **options)[1] is not None)):
+    source = _pending_source(path) or _named_source(path, kwargs)
+    if source is None:
         return original(cls, path, **kwargs)
-    config = open_checkpoint(path, **options).config
-    return copy.deepcopy(config), {key: value for key, value in kwargs.items() if key not in _CONFIG_OPTIONS}
+    return source.config(), {key: value for key, value in kwargs.items() if key not in _CONFIG_OPTIONS}
+
+
+def _tokenizer_from_pretrained(
+    original: Callable[..., Any], cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
+) -> Any:
+    source = _named_source(pretrained_model_name_or_path, kwargs)
+    if source is None:
+        return original(cls, pretrained_model_name_or_path, *args, **kwargs)
+    from qx.transformers.tokenizer import load_tokenizer
+
+    options = {key: value for key, value in kwargs.items() if key not in _NOT_FOR_TOKENIZERS}
+    return load_tokenizer(source.location, **options | {"gguf_file": source.gguf_file})
 
 
 def _model_from_pretrained(
-    original: Callable[..., Any], cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
     path = pretrained_model_name_or_path
-    _asked_for_qx.set(False)  # the config has been read, and any other that the model reads is not the checkpoint's
-    settings = as_qx_config(kwargs.get("quantization_config"))
+    source = _pending_source(path)
+    _pending.set(None)  # the config has been read, and any other that the model reads is not the checkpoint's
+    settings = _settings(path, kwargs)
     if settings is None:
         try:
             return original(cls, path, *args, **kwargs)
@@ -86,53 +136,61 @@ def _model_from_pretrained(
             settings = QxConfig()
     if path is None or kwargs.get("variant"):
         raise ValueError("qx loads a checkpoint by its folder, Hub id or GGUF file, not from a state dict or `variant`")
-    return _load(original, cls, path, settings, args, kwargs)
-
-
-def _load(
-    original: Callable[..., Any], cls: Any, path: Any, settings: QxConfig, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    options = _file_options(kwargs)
-    adapter_options = dict(kwargs.pop("adapter_kwargs", None) or {})
-    adapter = adapter_options.pop("_adapter_model_path", None)  # an auto class has then found the base already
-    if adapter is None and not Path(path).is_file():
-        adapter, path, adapter_options = maybe_load_adapters(path, options.copy(), **adapter_options)
-    checkpoint = open_checkpoint(path, kwargs.get("gguf_file"), **options)
-    location, gguf_file = find_checkpoint(path, kwargs.pop("gguf_file", None), **options)
     parallel.refuse_unsupported(kwargs.get("distributed_config"))
-
+    options = file_options(kwargs)
+    if source is None:
+        source = take_source(path, kwargs)
+    else:
+        drop_file_options(kwargs)
     config = kwargs.pop("config", None)
     kwargs.pop("quantization_config", None)
     if not isinstance(config, PreTrainedConfig):
-        config, kwargs = _read_config(cls, config, checkpoint, kwargs)
-    if checkpoint.generation_config is not None and kwargs.get("generation_config") is None:
-        kwargs["generation_config"] = GenerationConfig.from_dict(checkpoint.generation_config)
-    wants_report = kwargs.pop("output_loading_info", False)
-    # A local GGUF is known by its file, so that an adapter saved from this model finds its base again.
-    name = str(Path(location.root, gguf_file) if gguf_file and location.is_local else path)
+        values = cls.config_class.get_config_dict(config, **options)[0] if config else source.config()
+        with blaming_config(source):
+            config, kwargs = _build_config(cls, values, kwargs)
+    return _load(original, cls, source, config, settings, args, kwargs)
 
-    load = Load(checkpoint, name, kwargs.get("key_mapping"), any(map(kwargs.get, _PARALLEL_OPTIONS)))
+
+def _load(
+    original: Callable[..., Any],
+    cls: Any,
+    source: Source,
+    config: PreTrainedConfig,
+    settings: QxConfig,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    checkpoint = source.checkpoint
+    if checkpoint.generation_config is not None and kwargs.get("generation_config") is None:
+        kwargs["generation_config"] = _generation_config(source)
+    wants_report = kwargs.pop("output_loading_info", False)
+
+    load = Load(checkpoint, source.name, kwargs.get("key_mapping"), any(map(kwargs.get, _PARALLEL_OPTIONS)))
     token = current_load.set(load)
     try:
         kwargs |= {"config": _without_quantization(config, checkpoint), "quantization_config": settings}
         model, report = original(cls, None, *args, state_dict=load.state_dict, output_loading_info=True, **kwargs)
     finally:
         current_load.reset(token)
-    if adapter is not None:
-        model.load_adapter(adapter, kwargs.get("adapter_name", "default"), adapter_kwargs=options | adapter_options)
+    if source.adapter is not None:
+        model.load_adapter(str(source.adapter), kwargs.get("adapter_name", "default"))
     return (model, report) if wants_report else model
 
 
-def _read_config(
-    cls: Any, path: Any, checkpoint: Checkpoint, kwargs: dict[str, Any]
-) -> tuple[PreTrainedConfig, dict[str, Any]]:
+def _build_config(cls: Any, values: dict[str, Any], kwargs: dict[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """The config with the caller's overrides, and the arguments that remain."""
-    values = cls.config_class.get_config_dict(path, **_file_options(kwargs))[0] if path else checkpoint.config
     if values.get("model_type") != cls.config_class.model_type:
         values = values.get(cls.config_class.base_config_key) or values
     kept = {key: kwargs.pop(key) for key in ("dtype", "torch_dtype") if key in kwargs}
-    config, kwargs = cls.config_class.from_dict(copy.deepcopy(values), return_unused_kwargs=True, **kwargs)
+    config, kwargs = cls.config_class.from_dict(values, return_unused_kwargs=True, **kwargs)
     return config, kwargs | kept
+
+
+def _generation_config(source: Source) -> GenerationConfig:
+    try:
+        return GenerationConfig.from_dict(dict(source.checkpoint.generation_config or {}))
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"{source.location}: generation_config.json: {error}") from error
 
 
 def _without_quantization(config: PreTrainedConfig, checkpoint: Checkpoint) -> PreTrainedConfig:

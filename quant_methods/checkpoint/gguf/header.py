@@ -11,11 +11,9 @@ Numbers are little-endian, and a string is a u64 length followed by UTF-8.
 from __future__ import annotations
 
 import math
-import mmap
-import re
 import struct
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +21,8 @@ from typing import Any
 from quant_methods.checkpoint.documents import refuse_lfs_pointer
 from quant_methods.checkpoint.gguf.metadata import LENGTH, Metadata, StringArray
 from quant_methods.checkpoint.gguf.types import BLOCK_TYPES, DENSE_TYPES
+from quant_methods.checkpoint.gguf_names import SPLIT_NAME
+from quant_methods.checkpoint.remote import File, size_of
 from quant_methods.checkpoint.tensors import ITEM_SIZES, FileTensor
 from quant_methods.errors import CheckpointError
 
@@ -38,7 +38,7 @@ MAX_RANK = 4
 SCALAR_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING, ARRAY = 8, 9
 DEFAULT_ALIGNMENT = 32
-SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf", re.DOTALL)
+FIRST_READ_BYTES = 2**14
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class TensorInfo:
     name: str
     type: int  # a key of DENSE_TYPES or BLOCK_TYPES
     shape: tuple[int, ...]  # in weights, slowest axis first, as torch has it
-    path: Path
+    path: File
     offset: int  # from the start of the file
 
     @property
@@ -77,7 +77,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Header:
-    path: Path
+    path: File
     metadata: Metadata
     tensors: dict[str, TensorInfo]
 
@@ -88,30 +88,38 @@ def read_header(path: str | Path, find_split: Callable[[str], Path | None] | Non
     `find_split` gives the path of another part from its file name. By default the parts lie beside `path`.
     """
     header = read_one_header(path)
-    count = header.metadata.integer("split.count", 1, minimum=0, maximum=MAX_SPLITS)
-    return _join_splits(header, count, find_split or header.path.with_name) if count > 1 else header
+
+    def read_part(name: str) -> Header | None:
+        part = (find_split or Path(path).with_name)(name)
+        return read_one_header(part) if part and part.is_file() else None
+
+    return join_splits(header, lambda names: map(read_part, names))
 
 
-def read_one_header(path: str | Path) -> Header:
+def read_one_header(path: str | File) -> Header:
     """The header of this file alone, even if it is a part of a split one."""
-    path = Path(path).absolute()
+    path = Path(path).absolute() if isinstance(path, str | Path) else path
     try:
         with path.open("rb") as file:
-            _check_magic(path, file.read(64))
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header()
+            return _Parser(path, file.read).header()
+    except ConnectionError:
+        raise
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
 
 
-def _check_magic(path: Path, start: bytes) -> None:
+def _check_magic(path: File, start: bytes) -> None:
     refuse_lfs_pointer(path, start)
     if not start.startswith(b"GGUF"):
         cause = f"it starts with {start[:4]!r}" if start else "it is empty"
         raise CheckpointError(f"{path} is not a GGUF file: {cause}")
 
 
-def _join_splits(given: Header, count: int, find: Callable[[str], Path | None]) -> Header:
+def join_splits(given: Header, read_parts: Callable[[list[str]], Iterable[Header | None]]) -> Header:
+    """`read_parts` gives the header of each file that it is told, or None for a missing one."""
+    count = given.metadata.integer("split.count", 1, minimum=0, maximum=MAX_SPLITS)
+    if count <= 1:
+        return given
     if not (match := SPLIT_NAME.fullmatch(given.path.name)):
         raise CheckpointError(
             f"{given.path} is one of {count} splits, but is not named like NAME-00001-of-{count:05}.gguf, "
@@ -120,12 +128,12 @@ def _join_splits(given: Header, count: int, find: Callable[[str], Path | None]) 
     total = given.metadata.integer("split.tensors.count", minimum=0, maximum=MAX_TENSORS)
     first = given
     tensors: dict[str, TensorInfo] = {}
-    for index in range(count):
-        name = f"{match[1]}-{index + 1:05}-of-{count:05}.gguf"
-        path = find(name)
-        if path is None or not path.is_file():
+    names = [f"{match[1]}-{index + 1:05}-of-{count:05}.gguf" for index in range(count)]
+    others = iter(read_parts([name for name in names if name != given.path.name]))
+    for index, name in enumerate(names):
+        part = given if name == given.path.name else next(others)
+        if part is None:
             raise CheckpointError(f"{given.path} is one of {count} splits, but {name} is missing")
-        part = given if name == given.path.name else read_one_header(path)
         for key, value in (("split.no", index), ("split.count", count), ("split.tensors.count", total)):
             if part.metadata.integer(key, minimum=0) != value:
                 raise part.metadata.error(key, f"must be {value}: the splits do not belong together")
@@ -142,14 +150,17 @@ def _join_splits(given: Header, count: int, find: Callable[[str], Path | None]) 
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: File, read: Callable[[int], bytes]) -> None:
         self.path = path
-        self.data = data
+        self.size = size_of(path)
+        self.read = read
+        self.data = bytearray(read(FIRST_READ_BYTES))  # as much of the file's start as has been needed
         self.position = 4
         self.array_items = 0
         self.subject = "the header"  # what is being read, for messages
 
     def header(self) -> Header:
+        _check_magic(self.path, bytes(self.data[:64]))
         version = self.scalar("I")
         if version not in (2, 3):
             kind = "big-endian" if version in (2 << 24, 3 << 24) else f"of version {version}"
@@ -199,7 +210,7 @@ class _Parser:
                 raise self.error(f"overlaps {previous}")
             if tensor.offset > expected:
                 raise self.error(f"starts {tensor.offset - expected} bytes after the end of {previous}")
-            if tensor.offset + tensor.nbytes > len(self.data):
+            if tensor.offset + tensor.nbytes > self.size:
                 raise self.truncated()
             expected, previous = tensor.offset + tensor.nbytes + -tensor.nbytes % alignment, self.subject
 
@@ -232,11 +243,12 @@ class _Parser:
             code = self.scalar_code(kind).replace("?", "B")
             return array(code, self.take(count * struct.calcsize(code)))
         data, end, read_length = self.data, self.position, LENGTH.unpack_from
-        try:
-            for _ in range(count):
+        for _ in range(count):
+            try:
                 end += read_length(data, end)[0] + 8
-        except (struct.error, OverflowError):
-            raise self.truncated() from None
+            except (struct.error, OverflowError):
+                self.fill(end + 8)
+                end += read_length(data, end)[0] + 8
         return StringArray(count, self.take(end - self.position))
 
     def scalar_code(self, kind: int) -> str:
@@ -255,13 +267,21 @@ class _Parser:
     def take(self, size: int) -> bytes:
         start, self.position = self.position, self.position + size
         if self.position > len(self.data):
+            self.fill(self.position)
+        return bytes(self.data[start : self.position])
+
+    def fill(self, stop: int) -> None:
+        """Nothing states a header's length, so each read doubles what has been read."""
+        if stop > self.size:
             raise self.truncated()
-        if self.position > MAX_HEADER_BYTES:
+        if stop > MAX_HEADER_BYTES:
             raise self.error(f"takes the header past its limit of {MAX_HEADER_BYTES} bytes")
-        return self.data[start : self.position]
+        self.data += self.read(min(max(stop, 2 * len(self.data)), MAX_HEADER_BYTES) - len(self.data))
+        if stop > len(self.data):
+            raise self.truncated()
 
     def truncated(self) -> CheckpointError:
-        return CheckpointError(f"{self.path} is truncated or damaged: its {len(self.data)} bytes end in {self.subject}")
+        return CheckpointError(f"{self.path} is truncated or damaged: its {self.size} bytes end in {self.subject}")
 
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.path}: {self.subject} {cause}")

@@ -8,9 +8,9 @@ import struct
 from array import array
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from quant_methods.checkpoint.remote import File
 from quant_methods.errors import CheckpointError
 
 LENGTH = struct.Struct("<Q")
@@ -40,7 +40,7 @@ class Metadata(Mapping[str, Any]):
     A typed getter raises if the key is absent and there is no default, and notes the key in `consulted`.
     """
 
-    def __init__(self, path: Path, values: dict[str, Any]) -> None:
+    def __init__(self, path: File, values: dict[str, Any]) -> None:
         self.path = path
         self.consulted: set[str] = set()
         self._values = values

@@ -1,0 +1,123 @@
+"""What a call to `from_pretrained` names: a checkpoint, and perhaps an adapter for it."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+
+from quant_methods.checkpoint import Checkpoint, find_checkpoint, open_checkpoint
+from quant_methods.checkpoint.documents import read_json
+from quant_methods.checkpoint.handover import ADAPTER_CONFIG, fetch_adapter
+from quant_methods.checkpoint.location import HUB_OPTIONS, Location, locate, split_tag
+from quant_methods.checkpoint.opening import preview_checkpoint, read_config
+from quant_methods.errors import CheckpointError
+
+FILE_OPTIONS = (*HUB_OPTIONS, "subfolder")
+
+
+@dataclass
+class Source:
+    location: Location
+    gguf_file: str | None
+    adapter: Path | None = None
+
+    @property
+    def name(self) -> str:
+        """A GGUF model is known by its file, so that an adapter or a trainer finds it again."""
+        if self.gguf_file is None:
+            return self.location.root
+        if self.location.is_local:
+            return str(self.location.folder / self.gguf_file)
+        return f"{self.location.root}:{PurePosixPath(self.location.subfolder, self.gguf_file)}"
+
+    def config(self) -> dict[str, Any]:
+        """Downloads no weights, as transformers may yet refuse the model's type."""
+        if self.gguf_file is None:
+            return copy.deepcopy(read_config(self.location))
+        checkpoint = self.checkpoint if self.location.is_local else preview_checkpoint(self.location, self.gguf_file)
+        return copy.deepcopy(checkpoint.config)
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return open_checkpoint(self.location, self.gguf_file)
+
+
+def file_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {key: kwargs[key] for key in FILE_OPTIONS if kwargs.get(key) is not None}
+
+
+def drop_file_options(kwargs: dict[str, Any]) -> None:
+    for key in (*FILE_OPTIONS, "gguf_file", "adapter_kwargs", "_commit_hash"):
+        kwargs.pop(key, None)
+
+
+def only_qx_reads(path: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this is a GGUF file's path or `owner/name:tag`, on both of which transformers would fail."""
+    if not isinstance(path, str | os.PathLike) or kwargs.get("gguf_file"):
+        return False
+    if not Path(path).is_file():
+        return split_tag(os.fspath(path))[1] is not None
+    with Path(path).open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def take_source(path: Any, kwargs: dict[str, Any]) -> Source:
+    """Removes from `kwargs` those that say where to look."""
+    options, gguf_file = file_options(kwargs), kwargs.get("gguf_file")
+    for_adapter = kwargs.get("adapter_kwargs") or {}
+    drop_file_options(kwargs)
+    adapter_options = options | file_options(for_adapter)
+    if found := for_adapter.get("_adapter_model_path"):  # an auto class has gone on to the base without qx
+        adapter = fetch_adapter(found, **adapter_options)
+        return Source(*find_checkpoint(path, gguf_file, **options), adapter)
+
+    location, name = locate(path, gguf_file, **options)
+    if not isinstance(path, Location) and (Path(path).is_file() or split_tag(path)[1]):
+        home = None  # a file or a tag names one model, whatever else lies there
+    elif location.is_local or adapter_options != options:  # a local gguf_file may lie elsewhere
+        home = _find_adapter(locate(path, **adapter_options)[0])
+    else:
+        home = _find_adapter(location)
+    if home is None:
+        return Source(*find_checkpoint(location, name))
+    adapter = fetch_adapter(home)
+    if home.is_local and location.find(name or "config.json") and (name is None or home.find(name)):
+        return Source(*find_checkpoint(location, name), adapter)  # it lies beside its base
+    return Source(*_find_base(home, gguf_file, options), adapter)
+
+
+def _find_adapter(location: Location) -> Location | None:
+    """A subfolder that is not there may be meant for the base of an adapter at the top."""
+    if location.find(ADAPTER_CONFIG):
+        return location
+    top = replace(location, subfolder="")
+    return top if location.subfolder and not location.list_files(or_cached=True) and top.find(ADAPTER_CONFIG) else None
+
+
+def _find_base(home: Location, gguf_file: str | None, options: dict[str, Any]) -> tuple[Location, str | None]:
+    file = home.require(ADAPTER_CONFIG)
+    config = read_json(file)
+    if not (base := config.get("base_model_name_or_path")):
+        raise CheckpointError(f"{file} has no base_model_name_or_path: load the base, and then the adapter")
+    # The caller's revision and subfolder are the adapter's, if it has such.
+    revision = config.get("revision") or (options.get("revision") if home.is_local else None)
+    subfolder = None if home.subfolder else options.get("subfolder")
+    return find_checkpoint(base, gguf_file, **options | {"revision": revision, "subfolder": subfolder})
+
+
+@contextmanager
+def blaming_config(source: Source) -> Iterator[None]:
+    """transformers names the key of a wrong value, but not the file."""
+    try:
+        yield
+    except StrictDataclassError as error:
+        file = source.name if source.gguf_file else source.location.folder / "config.json"
+        raise CheckpointError(f"{file}, or an argument that overrides it: {' '.join(str(error).split())}") from error
