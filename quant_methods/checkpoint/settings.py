@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from quant_methods.checkpoint.documents import read_json
+from quant_methods.checkpoint.harmless_keys import HARMLESS_KEYS
 from quant_methods.checkpoint.location import Location
 from quant_methods.errors import CheckpointError
 
@@ -38,6 +39,7 @@ METHOD_SYNONYMS = {
 DECISIVE_KEYS = (
     *("quant_method", "format", "format_version", "bits", "group_size", "sym", "zero_point", "desc_act", "dynamic"),
     *("rotation", "packing_format", "extra_config", "weight_block_size", "quant_algo", "config_groups", "mode"),
+    *("weight_scale_semantics", "weight_scale_method", "expert_dtype"),
 )
 HINT_KEYS = ("is_marlin_format", "model_file_base_name", "provider")  # these often go stale, so the first config wins
 
@@ -130,14 +132,14 @@ def _parsed(value: Any) -> Any:
 
 
 def read_quantization(location: Location, config: dict[str, Any]) -> dict[str, Any]:
-    """The first config found, as written, with any decisive key that only a later one has."""
+    """The first config found, as written, with any key that only a later one has and that may matter."""
     merged: dict[str, Any] = {}
     implied_method = None
     known: dict[str, Settings] = {}  # by key, the config that gave it first
     for source, written, method in _configs(location, config):
         settings = Settings(written, source)
         merged, implied_method = merged or dict(written), implied_method or method
-        for key in filter(settings.values.__contains__, (*DECISIVE_KEYS, *HINT_KEYS)):
+        for key in filter(_may_matter, settings.values):
             first = known.setdefault(key, settings)
             if first is settings:
                 merged[settings.spellings[key]] = written[settings.spellings[key]]
@@ -151,6 +153,10 @@ def read_quantization(location: Location, config: dict[str, Any]) -> dict[str, A
     if merged and "quant_method" not in known:
         merged["quant_method"] = _unnamed_method(Settings(merged), implied_method, location)
     return merged
+
+
+def _may_matter(key: str) -> bool:
+    return key in DECISIVE_KEYS or key in HINT_KEYS or key not in HARMLESS_KEYS
 
 
 def _comparable(value: Any) -> Any:

@@ -26,6 +26,7 @@ from quant_methods.weights.matrices import Grouped, ceil_div, round_up
 if TYPE_CHECKING:
     import torch
 
+FORMATS = ("gemm", "gemv", "gemv-fast", "llm-awq", "marlin", "exllama", "ipex")
 GEMM_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the output that each nibble of a word holds, lowest first
 
 

@@ -30,6 +30,7 @@ FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
 )
+STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 ZEROS = "weight_zero_point"
 
 
@@ -37,14 +38,12 @@ class Schemes:
     """Finds the `weights` of the config group that targets a module: by its name, a pattern, or else its class."""
 
     def __init__(self, settings: Settings) -> None:
-        _refuse_online_transforms(settings)
         self.by_target: dict[str, Settings] = {}
-        settings.choice("format", FORMATS)
         for group in settings.sections("config_groups").values():
-            group.choice("format", FORMATS)
             for target in group.get("targets", ["Linear"]) if "weights" in group.values else ():
-                self.by_target.setdefault(str(target), group.section("weights"))
-        patterns = {target[3:]: scheme for target, scheme in self.by_target.items() if target.startswith("re:")}
+                self.by_target[str(target)] = group.section("weights")
+        # As in compressed-tensors, a target belongs to the last group that has it, and patterns go alphabetically.
+        patterns = {target[3:]: self.by_target[target] for target in sorted(self.by_target) if target.startswith("re:")}
         self.by_pattern = Overrides(Settings({}), patterns, "config_groups")
 
     def __call__(self, name: str) -> Settings:
@@ -59,8 +58,8 @@ class Schemes:
         return schemes[0]
 
 
-def _refuse_online_transforms(settings: Settings) -> None:
-    for name, group in settings.section("transform_config").sections("config_groups").items():
+def refuse_online_transforms(transform_config: Settings) -> None:
+    for name, group in transform_config.sections("config_groups").items():
         steps: list[object] = group.get("apply", [])
         for step in steps:
             location = Settings(step).get("location", "") if isinstance(step, dict) else step
@@ -69,9 +68,9 @@ def _refuse_online_transforms(settings: Settings) -> None:
 
 
 def read_compressed(name: str, tensors: Tensors, scheme: Settings) -> Reader:
-    strategy = scheme.choice("strategy", ("", "tensor", "channel", "group", "tensor_group", "block"))
+    strategy = scheme.get("strategy", "")
     group_size = scheme.get("group_size", -1) if strategy in ("", "group", "tensor_group") else -1
-    if scheme.choice("type", ("int", "float")) == "int":
+    if scheme.get("type", "int") == "int":
         if strategy == "block":
             raise CheckpointError(f"{name}: compressed-tensors' integers in 2-D blocks are not supported")
         return CompressedIntegers(name, tensors, scheme, group_size)
@@ -84,6 +83,8 @@ def read_compressed(name: str, tensors: Tensors, scheme: Settings) -> Reader:
     if group_size == 32 and strategy != "tensor_group":
         return ScaledWeight(name, tensors, replace(MXFP4, codes="weight_packed"))
     spelling = replace(NVFP4, codes="weight_packed", global_scale="weight_global_scale", global_scale_divides=True)
+    if scheme.get("scale_dtype", "").endswith("uint8"):
+        spelling = replace(spelling, byte_scale_dtype=MXFP4.byte_scale_dtype)
     return ScaledWeight(name, tensors, spelling)
 
 

@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 HADAMARD = 128
 MULTIPLIERS = {"mcg": 0xCBAC1FED, "mul1": 0x83DCD12D}
 SIDES = {"input_scales": "su", "output_scales": "sv"}
-# exllamav3 divides these models' experts by a constant that only its own model code knows.
-RESCALED_MODEL_TYPES = ("laguna", "mistral4")
 
 
 def read_exl3(name: str, tensors: Tensors, usual_codebook: str) -> Reader:

@@ -1,6 +1,7 @@
 """ggml's block types, as the tensor `<module>.<type name>`: uint8 [outputs, bytes a row].
 
-A GGUF file is opened into such tensors, and a model that came from one is saved as them.
+A GGUF file is opened into such tensors, and a model that came from one is saved as them. `<module>.scale`, one
+float32, multiplies the whole matrix: llama.cpp's converter writes it beside FP8 and NVFP4.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from quant_methods.weights.packed import PackedWeight
 
 TYPES = {block.name: block for block in BLOCK_TYPES.values()}
+FP8 = "f8_e4m3"  # bare codes, with no scale in its blocks
 
 
 class Spec(NamedTuple):
@@ -71,6 +73,7 @@ _SEVENS = (0, 7, 14, 21)
 
 # fmt: off
 SPECS = {
+    FP8: Spec({}, {"codes": Runs(0, 1)}),
     "q1_0": _simple(1, 128, {"scales": _half(0), "codes": Runs(2, 16, 1)}, has_minimum=True),
     "q2_0": _simple(2, 64, {"scales": _half(0), "codes": Runs(2, 16, 2)}, zero=1),
     "q4_0": _simple(4, 32, {"scales": _half(0), "codes": Runs(2, 16, 4, 16)}, zero=8),
@@ -150,14 +153,22 @@ class GgmlWeight(Reader):
         if nbytes % self.block.nbytes:
             raise self.misshapen(f"rows of whole blocks of {self.block.nbytes} bytes")
         self.shape, self.format = (rows, nbytes // self.block.nbytes * self.block.weights), f"GGUF {type_name.upper()}"
+        if self.key("scale") in tensors:
+            self.claim(tensors, "scale", ("float32",), (), (1,))
+            self.keep("scale")
+        if self.key("input_scale") in tensors:
+            self.keep_activation_scales(tensors)
 
     def describe(self) -> Part:
-        return Part(Grouped(*self.shape, **SPECS[self.block.name].matrix))
+        if self.block.name == FP8:
+            return Part(Grouped(*self.shape, 8, self.shape[1], "float32", table="float8_e4m3fn"))
+        matrix = Grouped(*self.shape, **SPECS[self.block.name].matrix)
+        return Part(matrix, output_scale_dtype="float32" if self.has("scale") else None)
 
     def load(self) -> PackedWeight:
         from quant_methods.weights.packed import PackedWeight
 
-        if (moves := _moves(self.block.name)) is None:
+        if self.block.name == FP8 or (moves := _moves(self.block.name)) is None:
             return super().load()
         weight, tensor = PackedWeight.unfilled(self.layout), self.tensor(self.block.name)
         for rows in self.row_blocks(weights=1 << 22):
@@ -165,9 +176,20 @@ class GgmlWeight(Reader):
             for name, field_moves in moves.items():
                 field_moves.apply(blocks, strips := weight.strips(name, rows.start, rows.stop))
                 self._check(name, strips.numpy())
+        if self.has("scale"):
+            weight.write({"output_scales": from_bits(self._row_scales(), "float32")})
+        self.read_kept()
         return weight
 
+    def _row_scales(self) -> np.ndarray:
+        scale = self.read("scale").view(np.float32) if self.has("scale") else 1
+        return np.full(self.shape[0], scale, np.float32)
+
     def decode(self) -> Blocks:
+        if self.block.name == FP8:
+            yield 0, {"scales": self._row_scales()[:, None]}
+        elif self.has("scale"):
+            yield 0, {"output_scales": self._row_scales()}
         for rows in self.row_blocks():
             fields = _fields(self.block.name, self.tensor(self.block.name).read_bits(rows))
             for name, values in fields.items():
@@ -175,6 +197,8 @@ class GgmlWeight(Reader):
             yield rows.start, fields
 
     def _check(self, field: str, values: np.ndarray) -> None:
+        if self.block.name == FP8:
+            check_finite(values, "float8_e4m3fn", self.tensor(FP8).name)
         if field not in ("scales", "minimums"):
             return
         dtype, name = self.layout.parts[0].sections[field].field.dtype, self.tensor(self.block.name).name

@@ -64,6 +64,7 @@ def _ones(bits: int, word_size: int) -> int:
 
 
 DIALECTS = {"gptq": Dialect("word"), "gptq-v2": Dialect("never"), "gptq-p": Dialect("never", (3, 5, 6, 7))}
+FORMATS = (*DIALECTS, "marlin", "bitblas")
 
 
 class GptqWeight(AffineReader):

@@ -1,30 +1,32 @@
-"""For each `quant_method`: which tensors mark a quantized module, and which reader takes it."""
+"""For each `quant_method`: which tensors mark a quantized module, and which reader takes it.
+
+The config has passed keys.py, which says what each method's may hold.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from quant_methods.checkpoint.contents import QX_FORMAT, Checkpoint
+from quant_methods.checkpoint.contents import Checkpoint
 from quant_methods.checkpoint.settings import Settings
-from quant_methods.checkpoint.tensors import FLOAT_DTYPES
+from quant_methods.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
 from quant_methods.errors import CheckpointError
-from quant_methods.formats import awq, bitsandbytes, compressed, exl3, ggml_modules, gptq, mlx
+from quant_methods.families.names import EMBEDDINGS
+from quant_methods.families.storage import STORAGE
+from quant_methods.formats import auto_round, awq, bitsandbytes, compressed, exl3, ggml_modules, gptq, mlx, modelopt
+from quant_methods.formats.activation_scales import with_activation_scales
 from quant_methods.formats.bitblas import BitblasWeight
 from quant_methods.formats.marlin import MarlinWeight
 from quant_methods.formats.overrides import Overrides
 from quant_methods.formats.paroquant import ParoWeight
 from quant_methods.formats.rotation import ROTATED_MODULES, RotatedWeight
-from quant_methods.formats.scaled import FP8, MXFP4, NVFP4, ScaledWeight
-from quant_methods.formats.stacked import read_stack
+from quant_methods.formats.scaled import FP8, MXFP4, MXFP8, ScaledWeight
 from quant_methods.formats.stored import StoredWeight
 
 Weights = Iterator[StoredWeight]
 
-MODELOPT_ALGORITHMS = (
-    *("fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "mxfp8"),
-    *("nvfp4", "w4a16_nvfp4", "nvfp4_awq", "mixed_precision"),
-)
+FP8_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
 
 
 def _modules_with(checkpoint: Checkpoint, *suffixes: str) -> list[str]:
@@ -55,8 +57,7 @@ def _dynamic(settings: Settings) -> Overrides:
 
 
 def _gptq(checkpoint: Checkpoint, settings: Settings) -> Weights:
-    layout = settings.choice("format", (*gptq.DIALECTS, "marlin", "bitblas"))
-    rotation = settings.choice("rotation", ("", "hadamard", "random"))
+    layout, rotation = settings.get("format", "gptq"), settings.get("rotation", "")
     settings_of, tensors = _dynamic(settings), checkpoint.tensors
     is_marlin = layout == "marlin" or settings.get("is_marlin_format", False)
     for name in _modules_with(checkpoint, "qweight", "qzeros", "B", "s", "weight"):
@@ -65,7 +66,7 @@ def _gptq(checkpoint: Checkpoint, settings: Settings) -> Weights:
         if is_plain:
             reader = RotatedWeight if is_rotated else gptq.GptqWeight
             weight = reader(name, tensors, settings_of(name), gptq.gptq_dialect(settings))
-            if name.endswith(("embed_tokens", "wte")) and weight.shape[1] in _config_values(checkpoint, "vocab_size"):
+            if name.endswith(EMBEDDINGS) and weight.shape[1] in _config_values(checkpoint, "vocab_size"):
                 raise CheckpointError(f"{name} is grouped across tokens, as GPTQModel packs embeddings: not supported")
             yield weight
         elif is_rotated:
@@ -77,10 +78,13 @@ def _gptq(checkpoint: Checkpoint, settings: Settings) -> Weights:
 
 
 def _awq(checkpoint: Checkpoint, settings: Settings) -> Weights:
-    layout = settings.choice("format", ("gemm", "gemv", "gemv-fast", "llm-awq", "marlin", "exllama", "ipex"))
-    settings_of = _dynamic(settings)
+    return with_activation_scales(_awq_modules(checkpoint, settings), checkpoint.tensors)
+
+
+def _awq_modules(checkpoint: Checkpoint, settings: Settings) -> Weights:
+    is_marlin, settings_of = settings.get("format", "") == "marlin", _dynamic(settings)
     for name in _modules_with(checkpoint, "qweight", "qzeros"):
-        if layout == "marlin" and f"{name}.qzeros" not in checkpoint.tensors:
+        if is_marlin and f"{name}.qzeros" not in checkpoint.tensors:
             yield MarlinWeight(name, checkpoint.tensors, settings_of(name), "qweight", "scales")
         else:
             yield awq.read_awq(name, checkpoint.tensors, settings_of(name))
@@ -92,29 +96,14 @@ def _paroquant(checkpoint: Checkpoint, settings: Settings) -> Weights:
 
 
 def _auto_round(checkpoint: Checkpoint, settings: Settings) -> Weights:
-    settings.choice("data_type", ("int", "int_sym", "int_asym"))
-    backend = settings.get("backend", "auto")  # the key's name in early releases
-    packing = settings.get("packing_format", "auto_round:auto_gptq" if backend == "auto" else backend)
-    kernels = set(packing.replace("auto_", "").split(":")) - {"round", "exllamav2", "tritonv2", "triton", "marlin"}
-    if kernels not in (set(), {"gptq"}, {"gptqmodel"}, {"awq"}):
-        raise CheckpointError(f"auto-round with packing_format {packing!r} is not supported")
-    dialect = gptq.Dialect("field" if kernels == {"gptq"} else "never", planar_bits=())
-    by_name = settings.sections("extra_config")
-    by_pattern = Overrides(
-        settings, {key: rule for key, rule in by_name.items() if set(key) & set("*+[(\\$")}, "extra_config"
-    )
-    for name in _modules_with(checkpoint, "qweight", "qzeros"):
-        own = settings.updated(by_name[name]) if name in by_name else by_pattern(name)
-        if kernels == {"awq"}:
-            yield awq.read_awq(name, checkpoint.tensors, own)
-        else:
-            yield gptq.GptqWeight(name, checkpoint.tensors, own, dialect)
+    return auto_round.read_modules(_modules_with(checkpoint, "qweight", "qzeros"), checkpoint.tensors, settings)
 
 
 def _exl3(checkpoint: Checkpoint, settings: Settings) -> Weights:
-    for model_type in set(_model_types(checkpoint)) & set(exl3.RESCALED_MODEL_TYPES):
+    rescaled = [name for name in _model_types(checkpoint) if name in STORAGE and STORAGE[name].rescaled_in_exl3]
+    if rescaled:
         raise CheckpointError(
-            f"EXL3 checkpoints of {model_type} are not supported: exllamav3 rescales their experts by a factor that "
+            f"EXL3 checkpoints of {rescaled[0]} are not supported: exllamav3 rescales their experts by a factor that "
             "the checkpoint does not record"
         )
     # A module that has lost its marker would pass for 3inst.
@@ -131,33 +120,35 @@ def _compressed_tensors(checkpoint: Checkpoint, settings: Settings) -> Weights:
 
 
 def _fp8(checkpoint: Checkpoint, settings: Settings) -> Weights:
+    settings_of = _dynamic(settings)
+    expert_dtypes = [settings.values.get("expert_dtype"), *_config_values(checkpoint, "expert_dtype")]
+    has_fp4_experts = "fp4" in expert_dtypes or "deepseek_v4" in _model_types(checkpoint)
+    # Only GPTQModel writes these keys, and its scales divide.
+    divides = "weight_scale_semantics" in settings.values or "weight_scale_method" in settings.values
     for name, dtype in _narrow_modules(checkpoint).items():
-        scales = ("weight_scale_inv", "weight_scale", "scale")
-        scale = next((suffix for suffix in scales if f"{name}.{suffix}" in checkpoint.tensors), scales[0])
-        if "int8" in dtype and ".experts." in name and "deepseek_v4" in _model_types(checkpoint):
-            yield ScaledWeight(name, checkpoint.tensors, replace(MXFP4, scale=scale))
+        suffix = next((suffix for suffix in FP8_SCALES if f"{name}.{suffix}" in checkpoint.tensors), FP8_SCALES[0])
+        if has_fp4_experts and "int8" in dtype and ".experts." in name:
+            spelling = replace(MXFP4, scale=suffix)
         else:
-            block = settings.block("weight_block_size") if "weight_block_size" in settings.values else None
-            yield ScaledWeight(name, checkpoint.tensors, replace(FP8, scale=scale, block=block))
-
-
-def _modelopt(checkpoint: Checkpoint, settings: Settings) -> Weights:
-    settings.choice("quant_algo", MODELOPT_ALGORITHMS)
-    for name, dtype in _narrow_modules(checkpoint).items():
-        scale = checkpoint.tensors.get(f"{name}.weight_scale")
-        if dtype == "uint8":
-            spelling = replace(NVFP4, global_scale="weight_scale_2")
-        elif scale and scale.dtype in ("uint8", "float8_e8m0fnu"):
-            spelling = replace(FP8, block=(1, 32))
-        else:
-            spelling = replace(FP8, block=(128, 128) if scale and len(scale.shape) == 4 else None)
+            block = _fp8_block(settings_of(name), checkpoint.tensors.get(f"{name}.{suffix}"))
+            spelling = replace(FP8, scale=suffix, block=block, scale_divides=divides)
         yield ScaledWeight(name, checkpoint.tensors, spelling)
 
 
+def _fp8_block(settings: Settings, scale: StoredTensor | None) -> tuple[int, int] | None:
+    if scale and len(scale.shape) < 2:  # as an embedding's is, among layers that have blocks
+        return None
+    if "weight_block_size" in settings.values:
+        return settings.block("weight_block_size")
+    return MXFP8.block if settings.method == "mxfp8" else None
+
+
+def _modelopt(checkpoint: Checkpoint, settings: Settings) -> Weights:
+    return modelopt.read_modules(_narrow_modules(checkpoint), checkpoint.tensors, settings)
+
+
 def _mxfp4(checkpoint: Checkpoint, settings: Settings) -> Weights:
-    for key in checkpoint.tensors:
-        if key.endswith("_proj_blocks"):
-            yield from read_stack(key.removesuffix("_blocks"), checkpoint.tensors)
+    return (ScaledWeight(name, checkpoint.tensors, MXFP4) for name in _narrow_modules(checkpoint))
 
 
 def _bitsandbytes(checkpoint: Checkpoint, settings: Settings) -> Weights:
@@ -168,14 +159,13 @@ def _bitsandbytes(checkpoint: Checkpoint, settings: Settings) -> Weights:
 
 
 def _mlx(checkpoint: Checkpoint, settings: Settings) -> Weights:
-    if (model_type := _model_types(checkpoint)[0]) not in mlx.MODEL_TYPES:
-        raise CheckpointError(f"MLX checkpoints of {model_type} are not supported, only {', '.join(mlx.MODEL_TYPES)}")
+    plain = [name for name, storage in STORAGE.items() if storage.plain_in_mlx]
+    if (model_type := _model_types(checkpoint)[0]) not in plain:
+        raise CheckpointError(f"MLX checkpoints of {model_type} are not supported, only {', '.join(plain)}")
     return (mlx.read_mlx(name, checkpoint.tensors, settings) for name in _narrow_modules(checkpoint))
 
 
 def _qx(checkpoint: Checkpoint, settings: Settings) -> Weights:
-    if (version := settings.get("format_version", 1)) != QX_FORMAT["format_version"]:
-        raise CheckpointError(f"this checkpoint has format_version {version}, which needs a newer qx")
     return ggml_modules.read_modules(checkpoint.tensors)
 
 
@@ -187,6 +177,7 @@ METHODS: dict[str, Callable[[Checkpoint, Settings], Weights]] = {
     "paroquant": _paroquant,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
+    "mxfp8": _fp8,
     "fbgemm-fp8": _fp8,
     "modelopt": _modelopt,
     "mxfp4": _mxfp4,

@@ -14,19 +14,18 @@ from quant_methods.checkpoint.settings import Settings
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.formats.bits import negated, pack_stream, unpack_stream
 from quant_methods.formats.reader import Arrays, Blocks, Reader, Tensors
-from quant_methods.formats.scaled import FP8, MXFP4, NVFP4, ScaledWeight
+from quant_methods.formats.scaled import MXFP4, MXFP8, NVFP4, ScaledWeight
 from quant_methods.weights.layout import Part
 from quant_methods.weights.matrices import Grouped
 
-# mlx-lm renames, stacks, transposes or shifts the tensors of many other architectures as it converts them.
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
-FLOAT_MODES = {"mxfp4": MXFP4, "nvfp4": NVFP4, "mxfp8": replace(FP8, block=(1, 32))}
+FLOAT_MODES = {"mxfp4": MXFP4, "nvfp4": NVFP4, "mxfp8": MXFP8}
+MODES = ("affine", *FLOAT_MODES)
 
 
 def read_mlx(name: str, tensors: Tensors, settings: Settings) -> Reader:
     if isinstance(settings.values.get(name.lower()), dict):
         settings = settings.section(name.lower())
-    if (mode := settings.choice("mode", ("affine", *FLOAT_MODES))) == "affine":
+    if (mode := settings.choice("mode", MODES)) == "affine":
         return MlxWeight(name, tensors, settings)
     return ScaledWeight(name, tensors, replace(FLOAT_MODES[mode], scale="scales"))
 

@@ -30,6 +30,7 @@ Tensors = Mapping[str, StoredTensor]
 BLOCK_WEIGHTS = 1 << 20  # unpacked at a time: a few MB of scratch, and few enough calls
 ACTIVATION_SCALES = (
     *("input_scale", "input_global_scale", "input_zero_point", "output_scale", "output_zero_point", "activation_scale"),
+    *("qscale_act", "input_scale_ub"),
     *("kv_scale", "q_scale", "k_scale", "v_scale", "prob_scale", "k_zero_point", "v_zero_point", "k_bias", "v_bias"),
 )
 # A float with all of these bits set is infinite or NaN.
@@ -86,8 +87,7 @@ class Reader(StoredWeight):
         wanted = weight.part.fields()
         for first_row, fields in self.decode():
             weight.write({name: from_bits(bits, wanted[name].dtype) for name, bits in fields.items()}, first_row)
-        for suffix in self._verbatim:
-            self._kept[suffix] = self.tensor(suffix).read_bits()
+        self.read_kept()
         return weight
 
     def save(self, weight: PackedWeight) -> dict[str, torch.Tensor]:
@@ -128,6 +128,9 @@ class Reader(StoredWeight):
     def keep(self, *suffixes: str) -> None:
         """Hold on to small tensors that the packed weight cannot give back."""
         self._verbatim += suffixes
+
+    def read_kept(self) -> None:
+        self._kept = {suffix: self.tensor(suffix).read_bits() for suffix in self._verbatim}
 
     def kept(self, suffix: str) -> Array:
         return self._kept[suffix] if suffix in self._kept else self.tensor(suffix).read_bits()

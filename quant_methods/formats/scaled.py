@@ -1,7 +1,8 @@
 """Small floats times a scale for each block, for N outputs and K inputs. Writers differ in the tensors' names.
 
 codes         float8 [N, K]; or bytes [N, K/2] of two E2M1 codes, the even input's in the low nibble
-scale         one value, [N], or [ceil(N / block rows), ceil(K / block columns)]; a float, or uint8 for E8M0
+scale         one value, [N], or [ceil(N / block rows), ceil(K / block columns)]; a float, or uint8 for E8M0.
+              transformers gives the halves of `gate_up_proj` a row of scales each, where one would cover both
 global scale  one value; NVFP4 only
 """
 
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import ndarray as Array
 
-from quant_methods.checkpoint.tensors import FLOAT_DTYPES, ITEM_SIZES
+from quant_methods.checkpoint.tensors import FLOAT_DTYPES, ITEM_SIZES, FileTensor
 from quant_methods.errors import CheckpointError
 from quant_methods.formats.bits import as_bytes, as_float32, pack_stream, unpack_stream
 from quant_methods.formats.reader import Arrays, Blocks, Reader, Tensors, check_finite
@@ -30,6 +31,7 @@ class Spelling:
     codes: str = "weight"
     scale: str = "weight_scale"
     block: tuple[int, int] | None = None  # outputs and inputs that share a scale; None for a whole row or matrix
+    scale_divides: bool = False
     byte_scale_dtype: str = "float8_e8m0fnu"  # what a scale held as uint8 is
     global_scale: str | None = None
     global_scale_divides: bool = False
@@ -38,6 +40,7 @@ class Spelling:
 MXFP4 = Spelling("MXFP4", 4, block=(1, 32))
 NVFP4 = Spelling("NVFP4", 4, block=(1, 16), byte_scale_dtype="float8_e4m3fn")
 FP8 = Spelling("FP8", 8)
+MXFP8 = Spelling("FP8", 8, block=(1, 32))
 
 
 class ScaledWeight(Reader):
@@ -53,10 +56,17 @@ class ScaledWeight(Reader):
         if spelling.block:
             down, across = ceil_div(rows, spelling.block[0]), ceil_div(columns, spelling.block[1])
             shapes = [(down, across), (down, 1, across, 1)]
-        scale = self.claim(tensors, spelling.scale, (*SCALE_DTYPES, "uint8"), *shapes)
+        block_rows, block_columns = spelling.block or (rows, columns)
+        if name.endswith("gate_up_proj") and block_rows >= rows and rows % 2 == 0:
+            shapes += [(2, ceil_div(columns, block_columns)), *([] if spelling.block else [(2,)])]
+        scale_dtypes = FLOAT_DTYPES if spelling.scale_divides else (*SCALE_DTYPES, "uint8")
+        scale = self.claim(tensors, spelling.scale, scale_dtypes, *shapes)
         self.scale_dtype = spelling.byte_scale_dtype if scale.dtype == "uint8" else scale.dtype
-        block_rows, block_columns = spelling.block or (rows // math.prod(scale.shape), columns)
-        self.block_rows, self.group_size = min(block_rows, rows), min(block_columns, columns)
+        self.block_rows = block_rows if block_rows < rows else rows // math.prod(scale.shape[:1])
+        self.group_size = min(block_columns, columns)
+        if spelling.scale_divides:
+            self.scale_dtype = "float32"
+            self.keep(spelling.scale)  # the reciprocal of a reciprocal may differ in its last bit
 
         if spelling.global_scale:
             self.claim(tensors, spelling.global_scale, FLOAT_DTYPES, (), (1,))
@@ -79,27 +89,35 @@ class ScaledWeight(Reader):
         )
 
     def decode(self) -> Blocks:
-        scale = self.tensor(self.spelling.scale)
-        grid = check_finite(scale.read_bits(), self.scale_dtype, scale.name)
-        grid = grid.reshape(ceil_div(self.shape[0], self.block_rows), -1)
+        grid = self._read_scales().reshape(ceil_div(self.shape[0], self.block_rows), -1)
         if self.spelling.global_scale:
-            yield 0, {"output_scales": np.full(self.shape[0], self._factor(self.spelling.global_scale))}
+            factor = self._factors(self.spelling.global_scale, self.spelling.global_scale_divides)
+            yield 0, {"output_scales": np.full(self.shape[0], factor)}
         if self.has(INPUT_SCALES):
             yield 0, {"input_scales": self.read(INPUT_SCALES)}
         codes = self.tensor(self.spelling.codes)
+        # An expert whose stack has inputs first would be read whole for each block of rows.
+        whole = None if isinstance(codes, FileTensor) else codes.read_bits()
         for rows in self.row_blocks():
-            block = unpack_stream(codes.read_bits(rows), self.spelling.bits)
+            block = unpack_stream(codes.read_bits(rows) if whole is None else whole[rows], self.spelling.bits)
             if self.spelling.bits == 8:
                 check_finite(block, self.code_dtype, codes.name)
             yield rows.start, {"codes": block, "scales": grid[np.arange(rows.start, rows.stop) // self.block_rows]}
 
-    def _factor(self, suffix: str) -> Array:
-        value = as_float32(self.read(suffix).reshape(1), self.tensor(suffix).dtype)
-        if not self.spelling.global_scale_divides:
-            return value
-        if abs(value) < np.finfo(np.float32).tiny:
-            raise CheckpointError(f"{self.key(suffix)} is zero, and the weights are divided by it")
-        return 1 / value
+    def _read_scales(self) -> Array:
+        if self.spelling.scale_divides:
+            return self._factors(self.spelling.scale, divides=True).view(np.uint32)
+        scale = self.tensor(self.spelling.scale)
+        return check_finite(scale.read_bits(), self.scale_dtype, scale.name)
+
+    def _factors(self, suffix: str, divides: bool) -> Array:
+        """A tensor of floats, flat and in float32, as what the codes are multiplied by."""
+        values = as_float32(self.read(suffix).reshape(-1), self.tensor(suffix).dtype)
+        if not divides:
+            return values
+        if abs(values).min() < np.finfo(np.float32).tiny:
+            raise CheckpointError(f"{self.tensor(suffix).name} is zero, and the weights are divided by it")
+        return 1 / values
 
     def encode(self, fields: Arrays) -> Arrays:
         return {

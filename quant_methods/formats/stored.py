@@ -26,7 +26,7 @@ class StoredWeight(ABC):
     @property
     @abstractmethod
     def layout(self) -> Layout:
-        """One part, or several whose outputs follow one another. Finding it may read small tensors, such as zero points."""
+        """One part, or several whose outputs follow one another. Finding it may read small tensors, like zeros."""
 
     @abstractmethod
     def load(self) -> PackedWeight:

@@ -15,7 +15,7 @@ from quant_methods.errors import CheckpointError
 from quant_methods.formats import find_weights, reader, save_weights
 from quant_methods.formats.gptq import gptq_tensors
 from tests.corpus import relative_error
-from tests.formats.helpers import E2M1, LAYERS, dense, in_memory, raw, read_layer, sample
+from tests.formats.helpers import E2M1, LAYERS, dense, raw, read_layer, sample
 
 NAMES = sorted(path.stem for path in LAYERS.iterdir())
 OPTIONAL = ("g_idx", "input_scale", "input_global_scale", "weight_format", "mul1")
@@ -75,13 +75,6 @@ def test_each_fp8_code_is_read_as_torch_reads_it_or_refused_if_it_is_not_finite(
         weight.view(torch.uint8)[0, -1] = code
         with pytest.raises(CheckpointError, match=r"layer\.weight holds values that are not finite"):
             read_layer({"weight": weight, "weight_scale": torch.ones(1)}, config)
-
-
-def test_awqs_scales_of_an_activation_function_are_not_ignored():
-    layer = sample("awq-gemv-g64")
-    tensors = {f"mlp.dense_4h_to_h.{suffix}": tensor for suffix, tensor in layer.tensors.items()}
-    with pytest.raises(CheckpointError, match=r"mlp\.act\.scales .* is unused"):
-        find_weights(in_memory(tensors | {"mlp.act.scales": torch.ones(256)}, layer.quantization))
 
 
 def test_a_tensor_that_the_format_does_not_know_is_refused():

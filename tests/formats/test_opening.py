@@ -68,7 +68,7 @@ def test_a_config_may_be_in_text_config(folder):
 
 def test_a_side_file_supplies_what_config_json_leaves_out(folder):
     configure(folder, {"quant_method": "gptq", "bits": 4})
-    (folder / "quantize_config.json").write_text('{"w_bit": "4", "checkpoint_format": "gptq_v2", "damp": 0.1}')
+    (folder / "quantize_config.json").write_text('{"w_bit": "4", "checkpoint_format": "gptq_v2", "damp_percent": 0.1}')
     assert open_checkpoint(folder).quantization == {"quant_method": "gptq", "bits": 4, "checkpoint_format": "gptq_v2"}
 
 

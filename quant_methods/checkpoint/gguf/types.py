@@ -37,4 +37,5 @@ BLOCK_TYPES = {
     40: BlockType("nvfp4", 64, 36),
     41: BlockType("q1_0", 128, 18),
     42: BlockType("q2_0", 64, 18),
+    43: BlockType("f8_e4m3", 1, 1),
 }
