@@ -15,6 +15,8 @@ from typing import BinaryIO, NamedTuple
 
 import torch
 
+from quant_methods.checkpoint.documents import write_json
+from quant_methods.checkpoint.shards import INDEX_FILE, SINGLE_FILE
 from quant_methods.checkpoint.tensors import ITEM_SIZES
 
 JOURNAL = "journal"
@@ -87,17 +89,24 @@ class Shards:
         with (self._folder / JOURNAL).open("a") as journal:
             journal.write(json.dumps(group) + "\n")
 
-    def finish(self) -> dict[str, Path]:
-        """Write the headers. Returns the files by the names that they and their index should be given."""
+    def finish(self, target: Path) -> None:
+        """Write the headers, and move the shards to `target` under their usual names, with an index if need be."""
         count = self._shard + 1
         names = [f"model-{shard + 1:05d}-of-{count:05d}.safetensors" for shard in range(count)]
-        files = {name: self._finish_shard(shard) for shard, name in enumerate(names)}
         if count == 1:
-            return {"model.safetensors": files[names[0]]}
-        weight_map = {name: names[entry.shard] for name, entry in sorted(self.entries.items())}
-        index = self._folder / "index"
-        index.write_text(json.dumps({"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}, indent=2))
-        return {**files, "model.safetensors.index.json": index}
+            names = [SINGLE_FILE]
+        else:
+            weight_map = {name: names[entry.shard] for name, entry in sorted(self.entries.items())}
+            write_json(target / INDEX_FILE, {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map})
+        for shard, name in enumerate(names):
+            self._finish_shard(shard).replace(target / name)
+
+    @staticmethod
+    def take_back(folder: Path, target: Path) -> None:
+        """Undo the moves of `finish`, for a run that stopped before it published them."""
+        for path in target.glob("model*.safetensors"):
+            number = 1 if path.name == SINGLE_FILE else int(path.name.split("-")[1])
+            path.replace(folder / f"{number - 1}.body")
 
     def _finish_shard(self, shard: int) -> Path:
         body, tail = f"{shard}.body", f"{shard}.tail"
@@ -145,6 +154,7 @@ class Shards:
 
     def _recover(self) -> None:
         journal = self._folder / JOURNAL
+        self._folder.mkdir(exist_ok=True)
         journal.touch()
         sizes = {path.name: path.stat().st_size for path in self._folder.iterdir()}
         kept = 0

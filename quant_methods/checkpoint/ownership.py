@@ -1,0 +1,57 @@
+"""Which files of a folder belong to the checkpoint in it. Any other is the user's."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from quant_methods.checkpoint.documents import read_json
+from quant_methods.checkpoint.settings import SIDE_FILES
+from quant_methods.errors import CheckpointError
+
+_TOKENIZER = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "chat_template.jinja", "chat_template.json"),
+)
+_BYTE_PAIRS = ("vocab.json", "merges.txt")  # alone, either could be anything
+_SETTINGS = (
+    *("generation_config.json", "processor_config.json"),
+    *("preprocessor_config.json", "video_preprocessor_config.json"),
+)
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The weights, and the files that say how to read them. Each comes before any file that names it."""
+    configs = [folder / name for name in (*SIDE_FILES, "config.json")]
+    stems = {"model", *(str(name) for path in configs if (name := _document(path).get("model_file_base_name")))}
+    present = sorted(folder.iterdir())
+    indexes = [path for path in present if path.name in {f"{stem}.safetensors.index.json" for stem in stems}]
+    listed = {name for index in indexes for name in _shard_names(index)}
+    usual = rf"({'|'.join(map(re.escape, stems))})(-\d+-of-\d+)?\.safetensors"
+    weights = [path for path in present if path.name in listed or re.fullmatch(usual, path.name)]
+    return _files([*weights, *indexes, *configs])
+
+
+def companion_files(folder: Path) -> list[Path]:
+    """The tokenizer, the chat templates, and the generation and processor configs."""
+    has_pairs = all((folder / name).exists() for name in _BYTE_PAIRS)
+    names = (*_TOKENIZER, *_SETTINGS, *(_BYTE_PAIRS if has_pairs else ()))
+    return _files([*(folder / name for name in names), *folder.glob("additional_chat_templates/*.jinja")])
+
+
+def _files(paths: list[Path]) -> list[Path]:
+    return [path for path in paths if path.is_file() or path.is_symlink()]
+
+
+def _shard_names(index: Path) -> list[str]:
+    homes = _document(index).get("weight_map")
+    return [name for name in homes.values() if str(name).endswith(".safetensors")] if isinstance(homes, dict) else []
+
+
+def _document(path: Path) -> dict[str, Any]:
+    """A damaged file names nothing, and is no reason not to replace it."""
+    with suppress(CheckpointError):
+        return read_json(path) if path.is_file() else {}
+    return {}
