@@ -14,10 +14,10 @@ from quant_methods.checkpoint import find_checkpoint, open_checkpoint
 from quant_methods.checkpoint.gguf.writing import write_gguf
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.errors import CheckpointError
-from quant_methods.export.architecture import EMBEDDINGS, HEADS, leaf
 from quant_methods.export.dense import dense_checkpoint, unquantized_tensors, write_tensors
-from quant_methods.export.side_files import copy_side_files
+from quant_methods.export.side_files import ADAPTER_FILES, adapter_beside, copy_side_files, leave_adapter_out
 from quant_methods.export.writer import MAX_SHARD_SIZE, CheckpointWriter
+from quant_methods.families.names import EMBEDDINGS, HEADS, leaf
 from quant_methods.formats import find_weights
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.quantize import layouts
@@ -61,6 +61,8 @@ def convert(
             raise _refusal(format, f"{model} did not come from a GGUF file")
         if Path(out).is_dir() or (Path(out).exists() and not (force and Path(out).suffix == ".gguf")):
             raise FileExistsError(f"{out} exists: name another file, or pass --force to replace a .gguf file")
+        if location.find("adapter_config.json"):
+            leave_adapter_out(location, "a GGUF file holds none, and merging it would change the weights")
         return write_gguf(source, out, location)
 
     config, kept = dense_checkpoint(source).config, unquantized_tensors(source, weights)
@@ -73,7 +75,11 @@ def convert(
         force=force,
         max_shard_size=max_shard_size,
     ) as writer:
+        if writer.is_finished:
+            return
         copy_side_files(location, writer.side_folder)
+        if adapter_beside(location, gguf_file):  # it fits the result too, whose weights are the same
+            copy_side_files(location, writer.side_folder, ADAPTER_FILES)
         for done, (name, weight) in enumerate(weights.items()):
             progress(done, len(weights))
             if f"{name}.qweight" not in writer and f"{name}.weight_packed" not in writer:

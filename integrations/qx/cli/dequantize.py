@@ -25,10 +25,12 @@ def run(args: argparse.Namespace) -> None:
     source = open_checkpoint(location.root, gguf_file, revision=args.revision)
 
     from quant_methods.export.dense import dense_checkpoint, read_adapter, write_tensors
+    from quant_methods.export.side_files import adapter_to_merge
     from quant_methods.export.writer import CheckpointWriter
     from qx.side_files import save_side_files
 
-    adapter = read_adapter(args.adapter, source.config) if args.adapter else None
+    adapter_path = adapter_to_merge(location, gguf_file, args.adapter)
+    adapter = read_adapter(adapter_path, source.config) if adapter_path else None
     dense = dense_checkpoint(source, args.dtype, adapter, args.device)
     nbytes = sum(tensor.nbytes for tensor in dense.tensors.values())
     with CheckpointWriter(
@@ -39,10 +41,11 @@ def run(args: argparse.Namespace) -> None:
         force=args.force,
         max_shard_size=args.max_shard_size,
     ) as writer:
-        save_side_files(writer, source, location, gguf_file, adapter)
-        if done := sum(name in writer for name in dense.tensors):
-            print(f"qx: resuming after {done} of {len(dense.tensors)} tensors", file=sys.stderr)
-        with progress_bar("dequantizing") as report:
-            write_tensors(dense.tensors, writer, report)
-        writer.commit(dense.config)
+        if not writer.is_finished:
+            save_side_files(writer, source, location, gguf_file, adapter)
+            if done := sum(name in writer for name in dense.tensors):
+                print(f"qx: resuming after {done} of {len(dense.tensors)} tensors", file=sys.stderr)
+            with progress_bar("dequantizing") as report:
+                write_tensors(dense.tensors, writer, report)
+            writer.commit(dense.config)
     print(f"wrote {one_line(args.out)}: {len(dense.tensors)} tensors, {size(nbytes)}, {dense.config['dtype']}")

@@ -20,7 +20,7 @@ from transformers.integrations import peft as transformers_peft
 from quant_methods.checkpoint.gguf.adapter import read_gguf_adapter
 from quant_methods.checkpoint.location import HUB_OPTIONS
 from qx.seams import SeamError, after_import, engine_seams, wrap
-from qx.transformers import expert_adapters, parallel
+from qx.transformers import expert_adapters, overwriting, parallel
 from qx.transformers.experts import SplitExperts
 from qx.transformers.modules import PackedModule, mark_untied, refuse_if_offloaded, uncounted_parameters
 
@@ -29,6 +29,7 @@ def install() -> None:
     wrap(transformers_peft, "get_model_conversion_mapping", _conversions)
     wrap(transformers_peft.PeftAdapterMixin, "load_adapter", _load_adapter)
     wrap(transformers_peft.PeftAdapterMixin, "load_adapter", partial(_accept_gguf, 0, "peft_model_id"))
+    overwriting.install()
     after_import("peft", _wrap_peft)
 
 

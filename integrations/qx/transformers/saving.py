@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
+from weakref import WeakSet
 
 import torch
 from transformers.core_model_loading import revert_weight_conversion
@@ -23,7 +24,7 @@ from qx.transformers.modules import PackedModule, mark_untied
 from qx.transformers.pieces import Keyed, cropped_layout
 
 
-@dataclass
+@dataclass(eq=False)
 class Origins:
     """Where a model's weights came from, by the model's names."""
 
@@ -31,6 +32,14 @@ class Origins:
     dense: dict[str, list[Piece[Keyed]]] = field(default_factory=dict)
     extras: dict[str, torch.Tensor] = field(default_factory=dict)  # small ones that the model has no use for, by key
     converters: list[Any] = field(default_factory=list)  # those of transformers that dense tensors went through
+    dtype: torch.dtype = field(default_factory=torch.get_default_dtype)  # the model's, while transformers builds it
+
+    alive: ClassVar[WeakSet[Origins]] = WeakSet()  # of every model in the process, copies included
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        origins = super().__new__(cls)
+        cls.alive.add(origins)
+        return origins
 
 
 class Held(NamedTuple):
