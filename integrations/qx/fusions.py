@@ -6,12 +6,9 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
+from quant_methods.families.names import FUSIONS
+
 Source = TypeVar("Source")
-FUSIONS = (
-    ("qkv_proj", ("q_proj", "k_proj", "v_proj")),
-    ("gate_up_proj", ("gate_proj", "up_proj")),
-    ("gate_up_proj", ("w1", "w3")),
-)
 
 
 class Piece(NamedTuple, Generic[Source]):

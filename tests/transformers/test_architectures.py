@@ -8,7 +8,6 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from quant_methods.errors import CheckpointError
 from quant_methods.quantize.rtn import round_to_nearest
 from qx import QxConfig
 from qx.quantizing import Recipe, quantize
@@ -145,21 +144,6 @@ def test_mxfp4_experts_with_biases_match_transformers_own_dequantizer(tmp_path):
     model.save_pretrained(tmp_path / "saved")
     assert_same_bits(saved_tensors(tmp_path / "saved"), saved_tensors(tmp_path / "mxfp4"))
     check_merge_reloads(model, ["gate_up_proj", "down_proj"], tmp_path / "merged")
-
-
-def test_gate_and_up_stored_apart_are_refused_where_the_model_alternates_them(tmp_path):
-    tiny_dense(tmp_path / "dense", "gpt_oss", **MORE["gpt_oss"])
-    load(tmp_path / "dense", settings=QxConfig(**ROUND)).save_pretrained(tmp_path / "gptq")
-
-    def split(tensors):
-        for key in [key for key in tensors if ".gate_up_proj." in key]:
-            tensor = tensors.pop(key)
-            halves = (tensor, tensor) if key.endswith("g_idx") else tensor.chunk(2, -1)
-            for name, half in zip(("gate_proj", "up_proj"), halves, strict=True):
-                tensors[key.replace("gate_up_proj", name)] = half.clone().contiguous()
-
-    with pytest.raises(CheckpointError, match=r"experts\.0\.gate_proj is stored apart"):
-        load(edited(tmp_path / "gptq", tmp_path / "split", split))
 
 
 def test_a_merged_exl3_layer_loses_the_padding_of_its_bias(tmp_path):

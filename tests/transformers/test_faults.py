@@ -4,11 +4,10 @@ import re
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification
 
 from quant_methods.errors import CheckpointError
 from qx import QxConfig
-from tests.corpus import corpus_folder, relative_error
+from tests.corpus import relative_error
 from tests.transformers.helpers import (
     GPTQ,
     MOE,
@@ -56,11 +55,6 @@ FAULTS = {
 def test_a_tensor_that_does_not_fit_is_named(source, edit, name, tmp_path):
     with pytest.raises(CheckpointError, match=re.escape(name)):
         load(edited(source, tmp_path, edit))
-
-
-def test_a_new_head_is_not_left_random():
-    with pytest.raises(CheckpointError, match=r"score\.weight"):
-        AutoModelForSequenceClassification.from_pretrained(corpus_folder(GPTQ), quantization_config=QxConfig())
 
 
 def test_pickled_weights_are_refused(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from quant_methods.errors import CheckpointError
-from qx.transformers.experts import SplitExperts, stacked_names
+from qx.transformers.experts import SplitExperts
 
 _STACKED_KEY = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)*\.lora_A\.weight")
 
@@ -23,9 +23,8 @@ def retarget(config: Any, model: nn.Module) -> None:
     for name, experts in model.named_modules():
         if not isinstance(experts, SplitExperts):
             continue
-        *firsts, down = dict(experts.get_submodule("0").named_children())
-        for stack, projections in zip(stacked_names(experts), (firsts, [down]), strict=True):
-            key = f"{name}.{stack}"
+        for stack in experts.stacks:
+            key, projections = f"{name}.{stack.name}", stack.leaves
             targets = {target for target in config.target_parameters or () if f".{key}".endswith(f".{target}")}
             if not targets:
                 continue
@@ -59,18 +58,18 @@ def unstack(tensors: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
             continue
         a, b = tensors.pop(key), tensors.pop(key.replace("lora_A", "lora_B"))
         layers: dict[str, Any] = dict(experts.get_submodule("0").named_children())
-        *firsts, down = layers
         fitting = [
-            names
-            for names in (firsts, [down])
-            if (a.shape[1], len(b)) == (layers[names[0]].in_features, len(names) * layers[names[0]].out_features)
+            stack
+            for stack in experts.stacks
+            if a.shape[1] == layers[stack.leaves[0]].in_features
+            and len(b) == sum(layers[leaf].out_features for leaf in stack.leaves)
         ]
         if len(fitting) != 1 or len(a) % experts.count or b.shape[1] != len(a):
             raise CheckpointError(f"{key} {list(a.shape)} with B {list(b.shape)} fits no one projection of {match[1]}")
         a, b = a.unflatten(0, (experts.count, -1)), b.unflatten(1, (-1, experts.count))
         for index in range(experts.count):
-            for leaf, rows in zip(fitting[0], b[..., index].chunk(len(fitting[0])), strict=True):
+            for leaf in fitting[0].leaves:
                 prefix = f"base_model.model.{match[1]}.{index}.{leaf}"
                 tensors[f"{prefix}.lora_A.weight"] = a[index].clone()
-                tensors[f"{prefix}.lora_B.weight"] = rows.contiguous()
+                tensors[f"{prefix}.lora_B.weight"] = b[experts.rows_of(fitting[0], leaf), :, index].contiguous()
     return tensors

@@ -6,6 +6,7 @@ passes for what it was, which is how PEFT and the model's own code recognise it.
 
 from __future__ import annotations
 
+import weakref
 from functools import cache
 from typing import Any, ClassVar, Self
 
@@ -16,24 +17,8 @@ from transformers.pytorch_utils import Conv1D
 from quant_methods.kernels import ops
 from quant_methods.weights.layout import Layout
 from quant_methods.weights.packed import PackedWeight
+from qx.transformers.dtypes import DtypeSource
 from qx.transformers.view import WeightView
-
-
-class DtypeSource:
-    """Follows a float parameter of the model, so that packed modules take on the dtype that the model is cast to."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.initial = dtype
-        self.module: nn.Module | None = None
-
-    def follow(self, model: nn.Module) -> None:
-        weights = {module: module._parameters.get("weight") for module in model.modules()}
-        sizes = {module: w.numel() for module, w in weights.items() if w is not None and w.dtype == self.initial}
-        self.module = min(sizes, key=sizes.__getitem__, default=None)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.initial if self.module is None else self.module.weight.dtype  # type: ignore[return-value]
 
 
 class PackedModule(nn.Module):
@@ -46,7 +31,7 @@ class PackedModule(nn.Module):
     layout: Layout
     exact: bool
     dtype_source: DtypeSource
-    tied_to: tuple[PackedModule, ...] = ()
+    tied_to: tuple[weakref.ref[PackedModule], ...] = ()  # weak, so that `del model` frees both at once
     _parameters: dict[str, Any]
 
     @property
@@ -59,6 +44,12 @@ class PackedModule(nn.Module):
             return self.dequantize()
         return WeightView(self, self.transposed)
 
+    @property
+    def twins(self) -> list[PackedModule]:
+        """The modules that it has been tied to."""
+        modules = (reference() for reference in self.tied_to)
+        return [module for module in modules if module is not None]
+
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The weight as the dense module would hold it."""
         dense = ops.dequantize(self.packed, self.layout, dtype or self.dense_dtype)
@@ -66,7 +57,7 @@ class PackedModule(nn.Module):
 
     def unpack(self, weight: torch.Tensor | None = None) -> None:
         """Become the dense module again. Tied modules do too, and stay tied, unless this one gets a new `weight`."""
-        twins = [twin for twin in self.tied_to if weight is None and twin._parameters.get("packed") is self.packed]
+        twins = [twin for twin in self.twins if weight is None and twin._parameters.get("packed") is self.packed]
         with torch.inference_mode(False):
             if not isinstance(weight, nn.Parameter):
                 weight = nn.Parameter(self.dequantize() if weight is None else weight, requires_grad=False)
@@ -78,8 +69,8 @@ class PackedModule(nn.Module):
             twin.unpack(weight)
 
     def tie(self, other: PackedModule) -> None:
-        if other is not self and other not in self.tied_to:
-            self.tied_to, other.tied_to = (*self.tied_to, other), (*other.tied_to, self)
+        if other is not self and other not in self.twins:
+            self.tied_to, other.tied_to = (*self.tied_to, weakref.ref(other)), (*other.tied_to, weakref.ref(self))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """To train the weight itself is to make it dense."""
@@ -102,7 +93,10 @@ class PackedModule(nn.Module):
         nn.Module._load_from_state_dict(self, state_dict, prefix, *args)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _new_packed, (self.dense_class,), self.__getstate__()
+        return _new_packed, (self.dense_class,), self.__getstate__() | {"tied_to": self.twins}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state | {"tied_to": tuple(map(weakref.ref, state.get("tied_to", ())))})
 
     def extra_repr(self) -> str:
         layout = self.layout
@@ -146,11 +140,13 @@ class DenseLinear(nn.Linear):
 
 def only_multiplies(layer: Any) -> bool:
     """Whether calling it would do nothing but multiply: no adapter, bias, hook or offloading is in the way."""
-    return (
-        type(layer) is PackedLinear
-        and layer._parameters["bias"] is None
-        and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__)
-    )
+    return type(layer) is PackedLinear and layer._parameters["bias"] is None and not is_intercepted(layer)
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether it has a hook, or a `forward` of its own, as offloading gives it."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooked) or "forward" in module.__dict__
 
 
 def _torch_backward_is_slow(weight: torch.Tensor) -> bool:
@@ -180,13 +176,22 @@ def placeholder(layout: Layout) -> nn.Parameter:
     return nn.Parameter(torch.empty(layout.nbytes, dtype=torch.uint8, device="meta"), requires_grad=False)
 
 
+def meta_linear(inputs: int, outputs: int, dtype: torch.dtype) -> nn.Linear:
+    """`nn.Linear(inputs, outputs, False, "meta", dtype)` without its initialisation, which is slow even there."""
+    layer = nn.Linear.__new__(nn.Linear)
+    nn.Module.__init__(layer)
+    vars(layer).update(in_features=inputs, out_features=outputs)
+    layer._parameters.update(weight=nn.Parameter(torch.empty(outputs, inputs, dtype=dtype, device="meta")), bias=None)
+    return layer
+
+
 def pack(module: Any, layout: Layout, exact: bool, dtype_source: DtypeSource) -> None:
     """Turn a module on the meta device into a packed one."""
-    del module.weight
+    del module._parameters["weight"]
     module.__class__ = packed_class(module.__class__)
-    module.packed, module.layout, module.exact, module.dtype_source = placeholder(layout), layout, exact, dtype_source
+    module._parameters["packed"] = placeholder(layout)
     # Spared from initialisation, unless that is what fills a buffer, such as the scale of Gemma's embedding.
-    module._is_hf_initialized = not module._buffers
+    vars(module).update(layout=layout, exact=exact, dtype_source=dtype_source, _is_hf_initialized=not module._buffers)
 
 
 def matrix_shape(module: nn.Module) -> tuple[int, int] | None:

@@ -16,9 +16,7 @@ from transformers.core_model_loading import (
 )
 
 from quant_methods.errors import CheckpointError
-
-_EXPERT_NAMINGS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
-OTHER_SENSES = r"(^|\.)\w*(vision|visual|audio|multi_modal)\w*\."
+from quant_methods.families.names import EXPERT_KEY, EXPERT_NAMINGS, EXPERT_PROJECTIONS, HEADS, MULTIMODAL_MODULES
 
 
 def _stacks_experts(conversion: Any) -> bool:
@@ -32,24 +30,26 @@ class Names:
         self.converters = [item for item in conversions if isinstance(item, WeightConverter)]
         self.expert_projections = self._find_expert_projections()
         self.respelled = {
-            a: b for naming in _EXPERT_NAMINGS for a, b in zip(naming, self.expert_projections, strict=True)
+            a: b for naming in EXPERT_NAMINGS for a, b in zip(naming, self.expert_projections, strict=True)
         }
         self.prefix = f"{model.base_model_prefix}."
         self.paths = {name for name, _ in model.named_modules(remove_duplicate=False)} | set(model.state_dict())
         ignored = [*(model._keys_to_ignore_on_load_unexpected or ())]
         if model.get_output_embeddings() is None:
-            ignored.append(r"^(lm_head|embed_out)\.")
-        if not any(re.search(OTHER_SENSES, path) for path in self.paths):  # the language part of a larger model
-            ignored.append(OTHER_SENSES)
+            ignored.append(rf"^({'|'.join(HEADS)})\.")
+        if not any(re.search(MULTIMODAL_MODULES, path) for path in self.paths):  # the language part of a larger model
+            ignored.append(MULTIMODAL_MODULES)
         self.ignored, self.optional = ignored, model._keys_to_ignore_on_load_missing or ()
 
     def in_model(self, key: str) -> str:
         """The renamed key, with or without the base model's prefix: whichever comes closest to a part of the model."""
         renamed = rename_source_key(key, self.renamings, [])[0]
-        if (match := re.fullmatch(r"(.*\.experts\.\d+)\.(\w+)\.(\w+)", renamed)) and match[1] not in self.paths:
-            renamed = f"{match[1]}.{self.respelled.get(match[2], match[2])}.{match[3]}"
-        candidates = [renamed, renamed.removeprefix(self.prefix), self.prefix + renamed]
-        return min(candidates + [key] * (key in self.paths), key=self._distance)
+        expert = EXPERT_KEY.fullmatch(renamed)
+        if expert and f"{expert['experts']}.{expert['index']}" not in self.paths:
+            projection = self.respelled.get(expert["projection"], expert["projection"])
+            renamed = f"{expert['experts']}.{expert['index']}.{projection}.{expert['kind']}"
+        candidates = [renamed, renamed.removeprefix(self.prefix), self.prefix + renamed, key]
+        return min(candidates, key=self._distance)
 
     def _distance(self, key: str) -> int:
         steps = 0
@@ -90,4 +90,4 @@ class Names:
             if _stacks_experts(item) and "*" in item.source_patterns[0]
         }
         found = [*leaves.get("gate_up_proj", ()), *leaves.get("down_proj", ())]
-        return (found[0], found[1], found[2]) if len(found) == 3 else _EXPERT_NAMINGS[0]
+        return (found[0], found[1], found[2]) if len(found) == 3 else EXPERT_PROJECTIONS

@@ -49,9 +49,8 @@ class ExpertsParallel(tensor_parallel.TensorParallelLayer):
 
     @engine_seams("transformers")
     def transform_inputs_pre_forward(self, module: Any, args: Any, kwargs: Any, mesh: Any) -> tuple[Any, Any]:
-        x, ids, shares = args
-        x, shares = (tensor_parallel._AllReduceBackward.apply(tensor, mesh.get_group()) for tensor in (x, shares))
-        return (x, ids, shares), kwargs
+        summed = tensor_parallel._AllReduceBackward.apply
+        return tuple(summed(x, mesh.get_group()) if x.is_floating_point() else x for x in args), kwargs
 
     @engine_seams("transformers")
     def transform_output_post_forward(self, module: Any, output: Any, mesh: Any, config: Any = None) -> Any:
@@ -85,8 +84,10 @@ def adapt_plan(model: Any) -> None:
     for name, module in model.named_modules():
         pattern = re.sub(r"\.\d+(?=\.|$)", ".*", name)
         if isinstance(module, SplitExperts):
-            if module.has_bias or not module.is_concatenated:
-                raise NotImplementedError(f"qx cannot cut {name} for tensor parallelism: it has biases or mixed rows")
+            if module.has_bias or module.has_post_expert_norm or not module.is_concatenated:
+                raise NotImplementedError(
+                    f"qx cannot cut {name} for tensor parallelism: it has biases, mixed rows or a norm"
+                )
             plan = {key: style for key, style in plan.items() if not key.startswith(f"{pattern}.")}
             plan[pattern] = "qx_experts"
         elif isinstance(module, PackedModule) and pattern in plan:

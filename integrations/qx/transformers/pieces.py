@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import NamedTuple
 
 import torch
 
@@ -16,7 +17,7 @@ from quant_methods.weights.layout import Layout
 from quant_methods.weights.matrices import Dense
 from quant_methods.weights.packed import PackedWeight
 from qx.fusions import Piece
-from qx.transformers.experts import stacked_names
+from qx.transformers.experts import SplitExperts, Stack
 
 
 class Keyed(NamedTuple):
@@ -52,9 +53,14 @@ def cropped_layout(piece: Piece[StoredWeight], columns: int) -> Layout:
     return stored.layout if stored.shape == (piece.total, columns) else stored.layout.cropped(piece.total, columns)
 
 
+def _layout_of(piece: Piece[StoredWeight], columns: int) -> Layout:
+    layout = cropped_layout(piece, columns)
+    return layout if piece.is_whole else cut_rows(layout, piece.start, piece.stop)
+
+
 def joined_layout(pieces: Sequence[Piece[StoredWeight]], columns: int) -> Layout:
-    layouts = [(cropped_layout(piece, columns), piece) for piece in pieces]
-    return Layout.of(*((it if p.is_whole else cut_rows(it, p.start, p.stop)).parts[0] for it, p in layouts))
+    layouts = [_layout_of(piece, columns) for piece in pieces]
+    return layouts[0] if len(layouts) == 1 else Layout(tuple(part for layout in layouts for part in layout.parts))
 
 
 def read_packed(pieces: Sequence[Piece[StoredWeight]], columns: int) -> PackedWeight:
@@ -62,33 +68,46 @@ def read_packed(pieces: Sequence[Piece[StoredWeight]], columns: int) -> PackedWe
     return PackedWeight.concatenate([it if p.is_whole else it.cut_rows(p.start, p.stop) for it, p in weights])
 
 
+def split_packed(weight: PackedWeight, pieces: Sequence[Piece[StoredWeight]]) -> list[PackedWeight]:
+    """What each piece gave to `read_packed`. A piece may have several parts."""
+    if len(pieces) == 1:
+        return [weight]
+    parts = iter(weight.parts)
+    counts = [len(_layout_of(piece, weight.layout.in_features).parts) for piece in pieces]
+    return [PackedWeight.concatenate(list(islice(parts, count))) for count in counts]
+
+
 def read_dense(pieces: Sequence[Piece[Keyed]]) -> torch.Tensor:
     runs = [piece.source.tensor.read(slice(piece.start, piece.stop)) for piece in pieces]
     return runs[0] if len(runs) == 1 else torch.cat(runs)
 
 
-def unstack_experts(name: str, experts: Any, dense: dict[str, Keyed]) -> None:
-    """Where `dense` holds a layer's experts as two 3-D tensors, put each expert's matrices in their place."""
-    keys = [f"{name}.{stack}" for stack in stacked_names(experts)]
-    if not all(key in dense for key in keys):
-        return
-    first, last = (dense.pop(key).tensor for key in keys)
-    *firsts, down = dict(experts.get_submodule("0").named_children())
-    hidden, width = experts.get_submodule(f"0.{down}").weight.shape
-    rows = experts.get_submodule(f"0.{firsts[0]}").out_features
-    upright = [(experts.count, len(firsts) * rows, hidden), (experts.count, hidden, width)]
-    flipped = [(count, b, a) for count, a, b in upright]
-    if [first.shape, last.shape] not in (upright, flipped):
-        raise CheckpointError(f"{first} and {last} have the wrong shapes: the config asks for {upright}")
-    transposed = experts.is_transposed if upright == flipped else [first.shape, last.shape] == flipped
-    runs = [(leaf, first, at * rows, (rows, hidden)) for at, leaf in enumerate(firsts)]
-    for index in range(experts.count):
-        for leaf, stack, start, shape in [*runs, (down, last, 0, (hidden, width))]:
-            read = partial(_read_expert, stack, index, transposed, slice(start, start + shape[0]))
-            key = f"{name}.{index}.{leaf}.weight"
-            dense[key] = Keyed(key, DerivedTensor(f"{stack.name}[{index}]", stack.dtype, shape, read))
+def unstack_experts(name: str, experts: SplitExperts, dense: dict[str, Keyed]) -> None:
+    """Where `dense` holds a layer's experts in stacks, put each expert's matrices in their place."""
+    stored = {stack: dense.pop(f"{name}.{stack.name}") for stack in experts.stacks if f"{name}.{stack.name}" in dense}
+    shapes, wanted = [keyed.tensor.shape for keyed in stored.values()], [stack.shape for stack in stored]
+    is_flipped = shapes != wanted  # as Qwen3-VL's are
+    if is_flipped and shapes != [(shape[0], *shape[:0:-1]) for shape in wanted]:
+        found = " and ".join(str(keyed.tensor) for keyed in stored.values())
+        raise CheckpointError(f"{found} have the wrong shapes: the config asks for {wanted}")
+    for stack, (key, tensor) in stored.items():
+        parent = _stored_parent(key, stack) or name
+        for leaf in stack.leaves:
+            shape, run = tuple(experts.get_parameter(f"0.{leaf}.weight").shape), experts.rows_of(stack, leaf)
+            for index in range(experts.count):
+                read = partial(_read_expert, tensor, index, experts.count, stack.transposed != is_flipped, run)
+                matrix = DerivedTensor(f"{tensor.name}[{index}]", tensor.dtype, shape, read)
+                dense[f"{name}.{index}.{leaf}.weight"] = Keyed(f"{parent}.{index}.{leaf}.weight", matrix)
 
 
-def _read_expert(stack: StoredTensor, index: int, transposed: bool, run: slice, rows: slice) -> torch.Tensor:
-    matrix = stack.read(slice(index, index + 1))[0]
+def _stored_parent(key: str, stack: Stack) -> str | None:
+    """What the checkpoint calls the module of experts, if it has one."""
+    return key.removesuffix(f".{stack.name}") if key.endswith(f".experts.{stack.name}") else None
+
+
+def _read_expert(
+    stack: StoredTensor, index: int, count: int, transposed: bool, run: slice, rows: slice
+) -> torch.Tensor:
+    step = stack.shape[0] // count  # 1, unless the stack is flat
+    matrix = stack.read(slice(index * step, (index + 1) * step)).flatten(0, -2)
     return (matrix.T if transposed else matrix)[run][rows].clone(memory_format=torch.contiguous_format)

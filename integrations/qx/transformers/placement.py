@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -13,14 +15,17 @@ from torch import nn
 
 from quant_methods.checkpoint import Checkpoint
 from quant_methods.errors import CheckpointError
+from quant_methods.families.names import EXPERT_KEY
 from quant_methods.formats import find_weights
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.weights.matrices import round_up
 from qx.fusions import Piece, find_pieces
 from qx.seams import SeamError, engine_seams
-from qx.transformers import experts
+from qx.transformers import experts, omissions
+from qx.transformers.batches import BatchConverter, Readers
 from qx.transformers.config import QxConfig
-from qx.transformers.modules import DtypeSource, mark_untied, matrix_shape, pack
+from qx.transformers.dtypes import DtypeSource, lead_with_float, mark_dtype
+from qx.transformers.modules import mark_untied, matrix_shape, pack
 from qx.transformers.names import Names
 from qx.transformers.pieces import DenseWeight, Keyed, joined_layout, read_dense, read_packed, unstack_experts
 from qx.transformers.rounding import round_matrices
@@ -51,9 +56,13 @@ class Placement:
     ) -> None:
         self.model, self.exact, self.quantization = model, settings.exact, checkpoint.quantization
         self.names = Names(model, key_mapping)
-        self.dtype_source = DtypeSource(torch.get_default_dtype())
+        self.dtype = torch.get_default_dtype()
+        self.dtype_sources = {dtype: DtypeSource(dtype) for dtype in (self.dtype, torch.float32)}
+        self.kept_in_float32 = [re.compile(glob.replace("*", ".*")) for glob in model._get_dtype_plan(self.dtype)]
+        self.has_new_task = omissions.serves_another_task(model, checkpoint.config)
         self.origins = Origins()
         self.state_dict: dict[str, LazyTensor] = {}
+        self.batches: dict[str, Readers] = defaultdict(dict)
 
         weights = find_weights(checkpoint)
         claimed = {key for weight in weights.values() for key in weight.tensors}
@@ -65,28 +74,36 @@ class Placement:
         if settings.format and weights:
             raise CheckpointError(f"{model.name_or_path} is quantized already: load it with QxConfig(), and no format")
 
+        self.names.ignored += omissions.cut_layers(model, checkpoint.config)
+        omissions.drop_absent_poolers(model, [*self.dense, *self.packed])
         self._split_experts(all_of_them=bool(settings.format))
         if settings.format:
-            self.packed, self.quantization = round_matrices(model, self.dense, settings)
-        self.matrices = {name: shape for name, module in model.named_modules() if (shape := matrix_shape(module))}
+            self.packed, self.quantization = round_matrices(model, self.names, self.dense, settings)
+        self.modules: dict[str, nn.Module] = dict(model.named_modules())
+        self.matrices = {name: shape for name, module in self.modules.items() if (shape := matrix_shape(module))}
         self._place_packed()
         self._tie()
         self._place_dense()
-        self.shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
 
     @property
     def converters(self) -> list[Any]:
-        return self.names.converters
+        batches = {next(iter(readers)): readers for readers in self.batches.values()}
+        return [BatchConverter(batches), *self.names.converters]
 
-    def finish(self) -> None:
-        """Check what a converter made, whose shape was not known before. Older transformers do not."""
-        self.dtype_source.follow(self.model)
-        loaded = self.model.state_dict()
-        if name := next((name for name in self.origins.packed if f"{name}.packed" not in loaded), None):
-            raise SeamError(f"this release of transformers wrote over {name}, although _is_hf_initialized is set")
-        for key, tensor in loaded.items():
-            if not key.endswith("packed") and tensor.shape != self.shapes.get(key, tensor.shape):
-                raise CheckpointError(f"{key} has the shape {list(tensor.shape)}, not {list(self.shapes[key])}")
+    def finish(self) -> dict[str, list[str]]:
+        """Check the loaded model, and let it show its dtype. Gives what `restore_order` needs."""
+        for name in self.origins.packed:
+            if "packed" not in self.modules[name]._parameters:
+                raise SeamError(f"this release of transformers wrote over {name}, although _is_hf_initialized is set")
+        for key, shape in self.shapes.items():  # what a converter makes is known only now, and older releases take it
+            found = tuple(self.model.get_parameter_or_buffer(key).shape)
+            if found != shape:
+                raise CheckpointError(f"{key} has the shape {list(found)}, not {list(shape)}")
+        mark_dtype(self.model, self.dtype)
+        self.modules = dict(self.model.named_modules())
+        for source in self.dtype_sources.values():
+            source.follow(list(self.modules.values()))
+        return lead_with_float(self.modules, self.dtype)
 
     def _rename(self, keys: Iterable[str]) -> dict[str, str]:
         renamed: dict[str, str] = {}
@@ -104,10 +121,8 @@ class Placement:
         if stacks and (all_of_them or unstackable or any(name.startswith(prefixes) for name in self.packed)):
             self.names.stop_stacking_experts(type(self.model).__name__)
             for name, module in stacks.items():
-                gate = f"{name}.0.{self.names.expert_projections[0]}"
-                if not module.is_concatenated and self._has_matrix(gate):
-                    raise CheckpointError(f"{gate} is stored apart, but the model's gate and up rows alternate")
-                experts.split(module, self.names.expert_projections)
+                projections = self.names.expert_projections
+                experts.split(module, projections, apart=self._has_matrix(f"{name}.0.{projections[0]}"))
                 unstack_experts(name, module, self.dense)
 
     def _place_packed(self) -> None:
@@ -118,23 +133,40 @@ class Placement:
                 continue
             used |= {run.source for run in runs}
             pieces = [Piece(self._stored_weight(source), *rows) for source, *rows in runs]
-            module, columns = self.model.get_submodule(name), self.matrices[name][1]
+            module, columns = self.modules[name], self.matrices[name][1]
             for stored, _, _, rows in pieces:
                 if self.names.converted(f"{name}.weight"):
                     raise CheckpointError(f"transformers rearranges {stored.name} on load, which qx cannot do packed")
                 if not _fits(stored.shape, (rows, columns), stored.padding):
                     raise CheckpointError(f"{_tensors_of(stored)} make {list(stored.shape)}, not {[rows, columns]}")
-            pack(module, joined_layout(pieces, columns), self.exact, self.dtype_source)
+            pack(module, joined_layout(pieces, columns), self.exact, self._dtype_source(name))
             self.origins.packed[name] = pieces
-            read = partial(_read_packed, module, pieces, columns)
-            self.state_dict[f"{name}.packed"] = LazyTensor(read, (module.layout.nbytes,))
+            self._read_later(f"{name}.packed", partial(_read_packed, module, pieces, columns))
         for name, stored in self.packed.items():
-            if name not in used and not self.names.is_ignored(f"{name}.weight"):
+            if name not in used and not self.names.is_ignored(f"{name}.weight") and not self._is_old_head(name):
                 model, rearranged = type(self.model).__name__, self.names.is_rearranged(f"{name}.weight")
                 reason = (
                     f"transformers rearranges it for {model}, and qx cannot" if rearranged else f"{model} has no {name}"
                 )
                 raise CheckpointError(f"{_tensors_of(stored)} are unused: {reason}")
+
+    def _read_later(self, key: str, read: Callable[[], torch.Tensor]) -> None:
+        expert = EXPERT_KEY.fullmatch(key)
+        batch = self.batches[expert["experts"] if expert else key]
+        if not batch:
+            self.state_dict[key] = LazyTensor(partial(torch.empty, 0), (0,))
+        batch[key] = read
+
+    def _dtype_source(self, name: str) -> DtypeSource:
+        """A module that transformers would keep in float32 says so, since the model then feeds it float32."""
+        is_kept = any(pattern.search(f"{name}.weight") for pattern in self.kept_in_float32)
+        return self.dtype_sources[torch.float32 if is_kept else self.dtype]
+
+    def _is_old_head(self, name: str) -> bool:
+        """Whether a stored module served the checkpoint's own task, and has no part in the model's."""
+        inner = name.removeprefix(self.names.prefix)
+        top, base = inner.partition(".")[0], self.model.base_model
+        return (self.has_new_task and not hasattr(base, top)) or (top == "pooler" and not getattr(base, top, True))
 
     def _has_matrix(self, name: str) -> bool:
         return name in self.packed or f"{name}.weight" in self.dense
@@ -155,18 +187,23 @@ class Placement:
                 mark_untied(self.model)
                 continue
             holder, twin = self.model.get_submodule(held[0]), self.model.get_submodule(absent[0])
-            pack(twin, holder.layout, self.exact, self.dtype_source)
+            pack(twin, holder.layout, self.exact, self._dtype_source(absent[0]))
             twin.tie(holder)
             tied[f"{absent[0]}.packed"] = f"{held[0]}.packed"
 
     def _place_dense(self) -> None:
-        wanted = self.model.state_dict()
+        wanted = self.model.state_dict(keep_vars=True)
+        self.shapes = {key: tuple(value.shape) for key, value in wanted.items() if not key.endswith(".packed")}
+        heads = tuple(f"{name}." for name in omissions.task_heads(self.model))
         converted = {name: targets for name in self.dense if (targets := self.names.converted(name))}
         plain = {name: keyed for name, keyed in self.dense.items() if name not in converted}
         used = set()
-        for name, placeholder in wanted.items():
-            shape = tuple(placeholder.shape)
-            if runs := self._dense_runs(name, shape, plain):
+        for name, shape in self.shapes.items():
+            if name.startswith(heads) and name in plain and plain[name].tensor.shape != shape:
+                # Other labels: transformers refuses them, or starts anew under `ignore_mismatched_sizes`.
+                used.add(name)
+                self.state_dict[name] = LazyTensor(plain[name].tensor.read, plain[name].tensor.shape)
+            elif runs := self._dense_runs(name, shape, plain):
                 used |= {run.source for run in runs}
                 for source, _, _, rows in runs:
                     padding = getattr(self.packed.get(_module_of(source)), "padding", 1)
@@ -174,7 +211,8 @@ class Placement:
                         raise CheckpointError(f"{plain[source].tensor} has the wrong shape: expected {list(expected)}")
                 self.origins.dense[name] = [Piece(plain[source], *rows) for source, *rows in runs]
                 self.state_dict[name] = LazyTensor(partial(read_dense, self.origins.dense[name]), shape)
-        self._require_filled(wanted, {*self.state_dict, *chain(*converted.values())})
+        filled = {*self.state_dict, *chain(*self.batches.values(), *converted.values())}
+        self._require_filled(wanted, filled, heads if self.has_new_task else ())
         for name, keyed in self.dense.items():
             if name in converted:
                 self.origins.dense[name] = [Piece(keyed, 0, 0, 0)]
@@ -202,15 +240,18 @@ class Placement:
             if len(tensor.shape) < 2:
                 self.origins.extras[key] = tensor.read()
 
-    def _require_filled(self, wanted: Iterable[str], filled: set[str]) -> None:
+    def _require_filled(self, wanted: Iterable[str], filled: set[str], heads: tuple[str, ...]) -> None:
+        """A head of which nothing is stored is new. transformers initialises and reports it."""
         for pair in self.model.all_tied_weights_keys.items():
             if filled.intersection(pair):
                 filled.update(pair)
-        if missing := [key for key in wanted if key not in filled and not self.names.may_be_missing(key)]:
+        new = tuple(head for head in heads if not any(key.startswith(head) for key in filled))
+        absent = (key for key in wanted if key not in filled and not key.startswith(new))
+        if missing := [key for key in absent if not self.names.may_be_missing(key)]:
             more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
             raise CheckpointError(
                 f"{self.model.name_or_path} lacks {', '.join(missing[:3])}{more}, which "
-                f"{type(self.model).__name__} needs, and qx leaves no weight randomly initialised"
+                f"{type(self.model).__name__} needs, and qx leaves only a new task head randomly initialised"
             )
 
 

@@ -18,7 +18,9 @@ from transformers.quantizers.auto import register_quantizer
 from quant_methods.checkpoint import Checkpoint
 from quant_methods.kernels import ops
 from qx.transformers import parallel
+from qx.transformers.batches import BatchConverter
 from qx.transformers.config import QxConfig
+from qx.transformers.dtypes import restore_order
 from qx.transformers.experts import SplitExperts, refuse_if_adapted
 from qx.transformers.modules import DenseLinear, PackedModule, refuse_if_offloaded
 from qx.transformers.placement import Placement
@@ -54,6 +56,7 @@ def _shortcuts() -> ModuleType | None:
 class QxQuantizer(HfQuantizer):
     quantization_config: QxConfig
     origins: Origins
+    _orders: dict[str, list[str]]
     _placement: Placement
 
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
@@ -75,9 +78,10 @@ class QxQuantizer(HfQuantizer):
         return self._placement.converters  # the names are the model's already
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        self._placement.finish()
+        self._orders = self._placement.finish()
         del self._placement
-        self.origins.converters, model._weight_conversions = model._weight_conversions, []
+        self.origins.converters = [item for item in model._weight_conversions if not isinstance(item, BatchConverter)]
+        model._weight_conversions = []
         if not self.origins.packed:
             del model.config.quantization_config
         for module in model.modules():
@@ -116,6 +120,7 @@ class QxQuantizer(HfQuantizer):
         refuse_if_adapted(model)
         if shortcuts := _shortcuts():
             shortcuts.remove_shortcuts(model)
+        dtype = None if dtype == model.dtype else dtype  # each module then keeps its own
         dense: dict[int, nn.Parameter] = {}
         holders = [(module, id(module.packed)) for module in model.modules() if isinstance(module, PackedModule)]
         for module, packed in holders:
@@ -129,9 +134,10 @@ class QxQuantizer(HfQuantizer):
                 module.__class__ = nn.Linear  # type: ignore[assignment]
             if hasattr(module, "config"):
                 vars(module.config).pop("_is_quantized", None)
+        restore_order(model, self._orders)
         vars(model).pop("_weight_conversions", None)  # transformers then saves under the architecture's usual names
         model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
-        if dtype is not None and dtype != model.dtype:
+        if dtype is not None:
             for parameter in model.parameters():  # `to` would also narrow buffers, such as the rotary frequencies
                 parameter.data = parameter.data.to(dtype)
             model.config.dtype = dtype

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from quant_methods.checkpoint.tensors import StoredTensor
 from quant_methods.errors import CheckpointError
+from quant_methods.families.names import is_multimodal, is_router
 from quant_methods.formats.gptq import gptq_tensors
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.quantize.layouts import Scheme, obstacle, quantization_config
@@ -21,10 +21,8 @@ from quant_methods.weights.matrices import Grouped
 from quant_methods.weights.packed import PackedWeight, row_blocks
 from qx.transformers.config import QxConfig
 from qx.transformers.modules import matrix_shape
-from qx.transformers.names import OTHER_SENSES
+from qx.transformers.names import Names
 from qx.transformers.pieces import Keyed
-
-_ROUTER = r"\.(gate|router|shared_expert_gate)\."
 
 
 class RoundedWeight(StoredWeight):
@@ -58,7 +56,7 @@ class RoundedWeight(StoredWeight):
 
 
 def round_matrices(
-    model: Any, dense: dict[str, Keyed], settings: QxConfig
+    model: Any, names: Names, dense: dict[str, Keyed], settings: QxConfig
 ) -> tuple[dict[str, StoredWeight], dict[str, Any]]:
     """Take the linear layers out of `dense`. Gives them by the model's names, and their `quantization_config`."""
     assert settings.bits is not None and settings.group_size is not None
@@ -72,7 +70,7 @@ def round_matrices(
         key, tensor = dense[f"{name}.weight"]
         shape = matrix_shape(module)
         fits = shape is not None and tensor.shape == module.weight.shape and not obstacle("gptq", shape, scheme)
-        if fits and not re.search(f"{_ROUTER}|{OTHER_SENSES}", f"{name}."):
+        if fits and not (is_router(name) or is_multimodal(name) or names.converted(f"{name}.weight")):
             del dense[f"{name}.weight"]
             rounded[name] = RoundedWeight(key.removesuffix(".weight"), tensor, isinstance(module, Conv1D), scheme)
         else:

@@ -1,0 +1,46 @@
+"""Hands packed bytes to transformers' loader, a layer's experts at a time.
+
+The loader compiles a regular expression for each key of a `state_dict`, which costs more than an expert does, and
+casts whatever `_keep_in_fp32_modules` matches. It does neither to what a converter gives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from transformers.core_model_loading import ConversionOps, WeightConverter
+
+Readers = dict[str, Callable[[], torch.Tensor]]
+
+
+class _Batch(Mapping[str, torch.Tensor]):
+    """Reads each tensor when its turn comes, so that only one is on its way to a device."""
+
+    def __init__(self, readers: Readers) -> None:
+        self.readers = readers
+
+    def __getitem__(self, key: str) -> torch.Tensor:
+        return self.readers[key]()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.readers)
+
+    def __len__(self) -> int:
+        return len(self.readers)
+
+
+class BatchConverter(WeightConverter):
+    """Answers the key of a batch's first tensor with all of the batch. The `state_dict` needs only that key."""
+
+    def __init__(self, batches: dict[str, Readers]) -> None:
+        # With `force_cpu`, the loader moves each result to its own device.
+        super().__init__(r"\.packed$", ".packed", [ConversionOps], force_cpu=True)  # type: ignore[list-item]
+        self.batches = batches
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> BatchConverter:
+        return BatchConverter(self.batches)
+
+    def convert(self, layer_name: str, *args: Any, **kwargs: Any) -> Any:
+        return _Batch(self.batches[layer_name])
