@@ -133,7 +133,10 @@ def test_unstated_word_splitting_is_pointed_out(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["llama-spm", "phi-3", "llama-bpe", "qwen2", "gpt-2", "mpt", "starcoder", "refact", "command-r", "deepseek-coder"],
+    [
+        *("llama-spm", "phi-3", "llama-bpe", "qwen2", "qwen35", "gpt-2", "mpt", "starcoder", "refact", "command-r"),
+        *("deepseek-coder", "deepseek-llm", "falcon", "gemma-4", "bert-bge"),
+    ],
 )
 def test_llama_cpp_s_vocabularies_give_its_tokens(name):
     path = llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
@@ -142,7 +145,8 @@ def test_llama_cpp_s_vocabularies_give_its_tokens(name):
     assert len(samples) > 40
     tokenizer = load_tokenizer(path)
     assert [tokenizer.encode(sample, add_special_tokens=False) for sample in samples] == answers
-    assert [tokenizer.decode(ids) for ids in answers] == samples
+    if name != "bert-bge":  # which keeps neither case nor blanks
+        assert [tokenizer.decode(ids) for ids in answers] == samples
 
 
 @pytest.mark.slow

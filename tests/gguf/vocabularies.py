@@ -3,7 +3,7 @@
 import json
 import random
 from array import array
-from functools import cache
+from functools import cache, partial
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
@@ -65,10 +65,10 @@ def byte_bpe(pre="gpt-2", extra=(), **keys):
     return _listed(["<bos>", "<stop>", "<mask>"], list(plain)) | ggml(**stated)
 
 
-def character_bpe(**keys):
+def character_bpe(byte_tokens=BYTES, **keys):
     tokens, merges = _trained("characters")
     stated = {"model": "gemma4", "merges": merges, "bos_token_id": 0, "eos_token_id": 1, "unknown_token_id": 2} | keys
-    return _listed(["<bos>", "<stop>", "<unk>", "<mask>"], tokens, BYTES) | ggml(**stated)
+    return _listed(["<bos>", "<stop>", "<unk>", "<mask>"], tokens, byte_tokens) | ggml(**stated)
 
 
 def sentencepiece(**keys):
@@ -89,6 +89,20 @@ def wordpiece(**keys):
     listed = _listed(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"], [*pieces, *(f"▁{piece}" for piece in pieces)])
     roles = ("padding", "unknown", "bos", "seperator", "mask")
     return listed | ggml(**{"model": "bert", **{f"{role}_token_id": index for index, role in enumerate(roles)}} | keys)
+
+
+KINDS = {
+    "bytes": partial(byte_bpe, "lfm2"),
+    "roberta": partial(byte_bpe, "roberta-bpe", seperator_token_id=1, add_bos_token=True, add_eos_token=True),
+    "gemma4": character_bpe,
+    "first-word": partial(character_bpe, model="gpt2", pre="domyn-small", metaspace__prepend_scheme="first"),
+    "sentencepiece": sentencepiece,
+    "unigram": unigram,
+    "unigram-prefix": partial(unigram, add_space_prefix=True),
+    "unigram-trimmed": partial(unigram, add_space_prefix=True, remove_extra_whitespaces=True),
+    "wordpiece": wordpiece,
+    "wordpiece-cased": partial(wordpiece, normalizer__lowercase=False),
+}
 
 
 def written_again(tokenizer, folder, generation=None, vocab_size=None):

@@ -44,7 +44,9 @@ def gguf_tokenizer(metadata: Metadata, **settings: Any) -> PreTrainedTokenizerFa
     pre = _splitting_name(metadata, kind, tokens)
     backend = _backend(metadata, kind, pre, tokens, types, named.get("unk_token"))
     backend.add_tokens(_added_tokens(metadata, kind, pre, tokens, types, named))
-    stated = {
+    stated: dict[str, Any] = {
+        # Saved as absent, so that a family's own class does not add its usual ones past the embedding's end.
+        **dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token")),
         "chat_template": _chat_template(metadata),
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
@@ -56,9 +58,9 @@ def gguf_tokenizer(metadata: Metadata, **settings: Any) -> PreTrainedTokenizerFa
     if kind == "bert":
         backend.post_processor = _bert_frame(metadata, backend, named)
         stated["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
-        return PreTrainedTokenizerFast(tokenizer_object=backend, **(named | stated | settings))
+        return _wrapped(backend, stated | named | settings)
     stated |= _surrounding(metadata, kind, pre)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **(named | stated | settings))
+    tokenizer = _wrapped(backend, stated | named | settings)
     adds_sep = metadata.flag("tokenizer.ggml.add_sep_token", pre in SPLITTINGS and SPLITTINGS[pre].adds_sep)
     if "sep_token" in named and (adds_sep or tokenizer.add_eos_token):
         # transformers would frame the second text of a pair like the first.
@@ -66,6 +68,14 @@ def gguf_tokenizer(metadata: Metadata, **settings: Any) -> PreTrainedTokenizerFa
         last = [tokenizer.eos_token] if tokenizer.add_eos_token else []
         between = [*last, tokenizer.sep_token] if adds_sep else last
         tokenizer.backend_tokenizer.post_processor = _frame(tokenizer.backend_tokenizer, first, between, last)
+    return tokenizer
+
+
+def _wrapped(backend: Tokenizer, settings: dict[str, Any]) -> PreTrainedTokenizerFast:
+    # transformers copies what it is given, through JSON, which takes seconds for a large vocabulary.
+    backend.__deepcopy__ = lambda _: backend
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
+    del backend.__deepcopy__
     return tokenizer
 
 

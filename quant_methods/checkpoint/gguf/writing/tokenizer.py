@@ -28,6 +28,7 @@ from quant_methods.checkpoint.gguf.vocabulary import (
     stop_ids,
 )
 from quant_methods.checkpoint.gguf.writing.pipeline import Inexpressible, model_kind, pipeline_keys, steps_of
+from quant_methods.checkpoint.handover import tokenizer_folder
 from quant_methods.checkpoint.location import Location
 from quant_methods.errors import CheckpointError
 
@@ -40,7 +41,8 @@ def tokenizer_metadata(location: Location, vocab_size: int) -> dict[str, Any]:
     tokenizer = read_json(path)
     settings = read_json(found) if (found := location.find("tokenizer_config.json")) else {}
     try:
-        return _vocabulary(tokenizer, settings, vocab_size) | _chat_templates(location, settings)
+        with tokenizer_folder(location) as folder:
+            return _vocabulary(tokenizer, settings, vocab_size) | _chat_templates(folder, settings)
     except Inexpressible as error:
         raise CheckpointError(f"{path}: a GGUF file cannot hold {error}") from None
     except (LookupError, TypeError, AttributeError, ValueError) as error:
@@ -185,12 +187,12 @@ def _name_for_blanks(added: list[dict[str, Any]], tokens: list[str], mask: str |
     return {}
 
 
-def _chat_templates(location: Location, settings: dict[str, Any]) -> dict[str, Any]:
+def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     stated = settings.get("chat_template") or []
     templates = {"default": stated} if isinstance(stated, str) else {each["name"]: each["template"] for each in stated}
-    if path := location.find("chat_template.jinja"):
+    if (path := folder / "chat_template.jinja").is_file():
         templates["default"] = read_text(path)
-    for path in sorted(Path(location.root, location.subfolder).glob("additional_chat_templates/*.jinja")):
+    for path in sorted(folder.glob("additional_chat_templates/*.jinja")):
         templates[path.stem] = read_text(path)
     keys: dict[str, Any] = {CHAT_TEMPLATE: templates.pop("default")} if "default" in templates else {}
     for name, template in templates.items():
