@@ -176,6 +176,7 @@ def test_stop_tokens_take_the_free_keys(tmp_path):
     ("keys", "cause"),
     [
         (lambda: unigram(precompiled_charsmap=array("B", [9, 9, 0, 0, 1])), "precompiled_charsmap is cut short"),
+        (lambda: unigram(precompiled_charsmap=array("B", [4, 0, 0, 0, 0, 4, 0, 0, 0])), "points outside itself"),
         (lambda: unigram(precompiled_charsmap="x"), "precompiled_charsmap is 'x'"),
         (lambda: unigram(unknown_token_id=99999), "unknown_token_id is 99999"),
         (lambda: wordpiece(seperator_token_id=99999), "seperator_token_id is 99999"),

@@ -60,8 +60,8 @@ def test_a_splitting_gives_llama_cpp_s_ids(name, tmp_path):
     for part, avoided in DEPARTURES.items():
         if part in "".join(splitting.patterns[:1]):
             samples = [sample for sample in samples if not re.search(avoided, sample)]
-    if splitting.marks_words:  # the longest run of line ends that this vocabulary has is three
-        samples = [sample for sample in samples if "\n" * 4 not in sample]
+    if splitting.marks_words:  # line ends are tokens here, of three at most, which the mask does not swallow
+        samples = [sample for sample in samples if not re.search(r"\n{4}|\n\s*<mask>", sample)]
     assert len(samples) > 100
     path = write(tmp_path / "source.gguf", keys)
     assert load_tokenizer(path)(samples).input_ids == llama.tokenize(path, samples)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Sequence
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -114,12 +115,30 @@ def _mapping_characters(metadata: Metadata) -> list[normalizers.Normalizer]:
         return []
     table = read_array(metadata, CHARSMAP).tobytes()
     # The size of a trie, the trie, and the texts that it points to.
-    if not 0 < int.from_bytes(table[:4], "little") < len(table) - 4:
+    size = int.from_bytes(table[:4], "little")
+    if size % 4 or not 0 < size < len(table) - 4:
         raise CheckpointError(f"{metadata.path}: {CHARSMAP} is cut short")
+    if not _stays_inside(array("I", table[4 : 4 + size]), table[4 + size :]):
+        raise CheckpointError(f"{metadata.path}: {CHARSMAP} is damaged: it points outside itself")
     try:
         return [normalizers.Precompiled(table)]
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise CheckpointError(f"{metadata.path}: {CHARSMAP} is damaged: {error}") from None
+
+
+def _stays_inside(trie: array, texts: bytes) -> bool:
+    """The tokenizers library follows the links of this double array unchecked, and panics in the middle of a text."""
+    for index, unit in enumerate(trie):
+        if unit >> 31 and index:  # a value, not a node
+            continue
+        children = index ^ ((unit >> 10) << (8 if unit & 0x200 else 0))
+        if children | 0xFF >= len(trie):
+            return False
+        if unit & 0x100:  # a key ends here
+            start = trie[children] & 0x7FFFFFFF
+            if start >= len(texts) or texts[start] & 0xC0 == 0x80:
+                return False
+    return True
 
 
 def _prepend_scheme(metadata: Metadata) -> str:
