@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
@@ -13,6 +14,7 @@ from transformers.modeling_utils import ModuleUtilsMixin
 from transformers.models.auto import auto_factory, modeling_auto
 
 from quant_methods.checkpoint import Checkpoint, find_checkpoint
+from quant_methods.checkpoint.handover import fetch_adapter
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.errors import CheckpointError
 from qx.seams import after_import, wrap
@@ -29,6 +31,7 @@ from qx.transformers.sources import (
     only_qx_reads,
     take_source,
 )
+from qx.transformers.stock_configs import corrected
 
 _CONFIG_OPTIONS = (*FILE_OPTIONS, "proxies", "trust_remote_code", "_from_auto", "_from_pipeline", "_commit_hash")
 _NOT_FOR_TOKENIZERS = (*_CONFIG_OPTIONS, "quantization_config", "config", "use_fast", "dtype", "device_map")
@@ -53,8 +56,20 @@ def install() -> None:
         "transformers.models.auto.processing_auto",
         lambda module: wrap(module.AutoProcessor, "from_pretrained", _tokenizer_from_pretrained),
     )
+    after_import("transformers.pipelines", _wrap_pipelines)
+    after_import("peft.auto", lambda module: wrap(module._BaseAutoPeftModel, "from_pretrained", _peft_from_pretrained))
     adapters.install()
     parallel.install()
+
+
+def _wrap_pipelines(module: ModuleType) -> None:
+    """`pipeline` looks for side files itself, and fails on a name that is neither a folder nor a repository."""
+
+    def find(original: Callable[..., str | None], path: Any, *args: Any, **kwargs: Any) -> str | None:
+        return None if only_qx_reads(path, {}) else original(path, *args, **kwargs)
+
+    for name in vars(module).keys() & {"cached_file", "find_adapter_config_file"}:
+        wrap(module, name, find)
 
 
 def _settings(path: Any, kwargs: dict[str, Any]) -> QxConfig | None:
@@ -71,6 +86,8 @@ def _auto_from_pretrained(
     if settings is None or path is None:
         return original(cls, path, *args, **kwargs)
     source = take_source(path, kwargs)
+    if isinstance(kwargs.get("config"), PreTrainedConfig):
+        kwargs["config"] = corrected(kwargs["config"], source)
     location = source.location
     kwargs |= {"quantization_config": settings, "subfolder": location.subfolder, **location.hub_options}
     kwargs["_commit_hash"] = location.hub_options.get("revision")
@@ -80,6 +97,17 @@ def _auto_from_pretrained(
             return original(cls, location.root, *args, **kwargs)
     finally:
         _pending.reset(token)
+
+
+def _peft_from_pretrained(
+    original: Callable[..., Any], cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """PEFT gets a checked, local copy of one commit of the adapter. Its base is then loaded like any other model."""
+    path = pretrained_model_name_or_path
+    if as_qx_config(kwargs.get("quantization_config")) is not None:
+        path = str(fetch_adapter(path, with_tokenizer=True, **file_options(kwargs)))
+        kwargs = {key: value for key, value in kwargs.items() if key not in ("revision", "subfolder")}
+    return original(cls, path, *args, **kwargs)
 
 
 def _pending_source(path: Any) -> Source | None:
@@ -140,6 +168,8 @@ def _model_from_pretrained(
     options = file_options(kwargs)
     if source is None:
         source = take_source(path, kwargs)
+        if isinstance(kwargs.get("config"), PreTrainedConfig):
+            kwargs["config"] = corrected(kwargs["config"], source)
     else:
         drop_file_options(kwargs)
     config = kwargs.pop("config", None)
