@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,17 +20,14 @@ from quant_methods.errors import CheckpointError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-MAX_REQUESTS = 8  # at a time, as in snapshot_download
 _REFUSALS = (errors.HFValidationError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
 _OUTAGES = (errors.HTTPError, errors.LocalEntryNotFoundError, errors.RevisionResolutionError)
 
 
-def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    pool = ThreadPoolExecutor(MAX_REQUESTS)
-    try:
-        return list(pool.map(function, items))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+def in_parallel(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:
+    # Unlike those of concurrent.futures, these threads do not keep a process waiting for its downloads after Ctrl-C.
+    with ThreadPool(threads) as pool:
+        return list(pool.imap(function, items))
 
 
 class Repository:
@@ -165,7 +162,7 @@ class Repository:
                 f"{self.name} is neither a local folder nor a Hub repository within reach: {error}"
             ) from error
         except (*_OUTAGES, ValueError) as error:  # the last is an outage under force_download
-            cause = str(error.__cause__ or error).partition("\n")[0]
+            cause = str(error.__cause__ or error).partition("\n")[0].rstrip(".")
             raise ConnectionError(
                 f"{self.name}: the Hub did not serve {subject}: {cause}. "
                 "Try again, or set HF_HUB_OFFLINE=1 to use only what is in the cache"

@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 SMALL_FILE_BYTES = 2**23  # arrives whole about as soon as its header would in ranges
+_DOWNLOADS, _SMALL_REQUESTS = 8, 32  # at a time
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -98,7 +99,7 @@ class Location:
             return [function(item) for item in items]
         from quant_methods.checkpoint.hub import in_parallel
 
-        return in_parallel(function, items)
+        return in_parallel(function, items, _DOWNLOADS if self.largest_download == math.inf else _SMALL_REQUESTS)
 
     def once(self, function: Callable[..., Result], *arguments: Hashable) -> Result:
         """The result of a call that parses files, kept for as long as this location is."""

@@ -74,6 +74,11 @@ def preview_checkpoint(
 
 def read_config(location: Location) -> dict[str, Any]:
     """A safetensors checkpoint's config.json."""
+    if location.is_local and not location.find("config.json"):
+        from quant_methods.checkpoint.staging import unfinished_move
+
+        if reason := unfinished_move(location.folder):
+            raise CheckpointError(reason)
     file = location.require("config.json")
     config = location.once(read_json, file)
     _check_counts(config, file)

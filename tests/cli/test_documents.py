@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 from quant_methods.checkpoint.documents import MAX_JSON_BYTES, read_json, write_json
 from quant_methods.checkpoint.schemas import check_types
 from quant_methods.errors import CheckpointError
-from qx import load_tokenizer
+from qx import QxConfig, load_tokenizer
 from qx.serving.staging import stage
 from tests.cli.support import error_line, qx
 from tests.hub.files import GPTQ, LORA, packed
@@ -66,6 +66,11 @@ def test_files_saved_on_windows_are_read_like_clean_ones(model, tmp_path):
     assert qx("inspect", model) == qx("generate", model, "--adapter", lora, *PROMPT) == 0
     assert qx("dequantize", model, out, "--adapter", lora) == 0
     assert load_tokenizer(model).apply_chat_template(CHAT) == ids
+    options = {"quantization_config": QxConfig()}
+    assert (
+        transformers.pipeline("text-generation", str(model), model_kwargs=options).tokenizer.apply_chat_template(CHAT)
+        == ids
+    )
     for folder in out, stage(str(model)).tokenizer:
         assert transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(CHAT) == ids
     assert transformers.GenerationConfig.from_pretrained(out).eos_token_id == [2, 7]
@@ -90,7 +95,10 @@ def test_files_saved_on_windows_are_read_like_clean_ones(model, tmp_path):
 def test_a_broken_file_is_named_at_every_door(model, tmp_path, capsys, file, damage, cause):
     path, lora = model / file, tmp_path / "lora"
     damage(path) if callable(damage) else change(path, **damage)
-    commands = [["generate", model, *PROMPT, "--adapter", lora], ["dequantize", model, tmp_path / "out", "--adapter", lora]]
+    commands = [
+        ["generate", model, *PROMPT, "--adapter", lora],
+        ["dequantize", model, tmp_path / "out", "--adapter", lora],
+    ]
     commands.append(["quantize", model, tmp_path / "out", "--format", "gptq", "--method", "rtn", "--adapter", lora])
     if "lora" not in file:
         commands += [["inspect", model], ["convert", model, tmp_path / "out", "--format", "compressed-tensors"]]
@@ -110,9 +118,9 @@ def test_a_value_that_only_transformers_can_judge_is_blamed_on_the_config(model,
         packed(model, door)
 
 
-@pytest.mark.slow
+@pytest.mark.models
 def test_the_default_config_of_every_model_type_passes(tmp_path):
-    types = [name for name, config in transformers.CONFIG_MAPPING.items() if not config.has_no_defaults_at_init]
+    types = transformers.CONFIG_MAPPING.keys()
     for name in types:
         fields = transformers.CONFIG_MAPPING[name].__dataclass_fields__.values()
         defaults = {field.name: field.default for field in fields}

@@ -52,7 +52,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.send_file(name, files.get(name), {"X-Repo-Commit": commit})
         tree = [{"type": "file", "path": path, "size": len(data), "oid": "0"} for path, data in files.items()]
         listed = [entry for entry in tree if entry["path"].startswith(name or "")]
-        return self.answer(200, body=json.dumps(listed if kind == "tree" else {"id": repository, "sha": commit}).encode())
+        return self.answer(
+            200, body=json.dumps(listed if kind == "tree" else {"id": repository, "sha": commit}).encode()
+        )
 
     do_HEAD = do_GET
 

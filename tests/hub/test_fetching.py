@@ -165,7 +165,8 @@ def test_a_missing_repository_or_branch_is_named(hub):
 
 def inspected(model, capsys):
     assert qx("inspect", model, "--json") == 0
-    return json.loads(capsys.readouterr().out) | {"model": None}
+    report = json.loads(capsys.readouterr().out)
+    return report | {"model": None, "layers": sorted(report["layers"], key=str)}
 
 
 @pytest.mark.parametrize("kind", ["shards", "gguf", "splits"])

@@ -54,7 +54,7 @@ def install() -> None:
     )
     after_import(
         "transformers.models.auto.processing_auto",
-        lambda module: wrap(module.AutoProcessor, "from_pretrained", _tokenizer_from_pretrained),
+        lambda module: wrap(module.AutoProcessor, "from_pretrained", _processor_from_pretrained),
     )
     after_import("transformers.pipelines", _wrap_pipelines)
     after_import("peft.auto", lambda module: wrap(module._BaseAutoPeftModel, "from_pretrained", _peft_from_pretrained))
@@ -120,11 +120,12 @@ def _find_adapter_config_file(original: Callable[..., str | None], path: Any, *a
 
 
 def _named_source(path: Any, kwargs: dict[str, Any]) -> Source | None:
-    """The GGUF model whose config or tokenizer is asked for. `pipeline` passes its QxConfig along to both."""
+    """The model whose config or tokenizer is asked for. `pipeline` passes its QxConfig along to both."""
     if _settings(path, kwargs) is None or Path(path).suffix == ".json":
         return None
     location, gguf_file = find_checkpoint(path, kwargs.get("gguf_file"), **file_options(kwargs))
-    return None if gguf_file is None else Source(location, gguf_file)
+    # A tokenizer's folder need not hold a model.
+    return Source(location, gguf_file) if gguf_file or location.find("config.json") else None
 
 
 def _get_config_dict(
@@ -144,9 +145,24 @@ def _tokenizer_from_pretrained(
     source = _named_source(pretrained_model_name_or_path, kwargs)
     if source is None:
         return original(cls, pretrained_model_name_or_path, *args, **kwargs)
+    return _load_tokenizer(source, kwargs)
+
+
+def _processor_from_pretrained(
+    original: Callable[..., Any], cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
+) -> Any:
+    source = _named_source(pretrained_model_name_or_path, kwargs)
+    if source is None or source.gguf_file is None:
+        return original(cls, pretrained_model_name_or_path, *args, **kwargs)
+    return _load_tokenizer(source, kwargs)  # as AutoProcessor gives for any model of text alone
+
+
+def _load_tokenizer(source: Source, kwargs: dict[str, Any]) -> Any:
     from qx.transformers.tokenizer import load_tokenizer
 
     options = {key: value for key, value in kwargs.items() if key not in _NOT_FOR_TOKENIZERS}
+    if kwargs.get("trust_remote_code") and source.gguf_file is None:
+        options["trust_remote_code"] = True
     return load_tokenizer(source.location, **options | {"gguf_file": source.gguf_file})
 
 
