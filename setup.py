@@ -4,12 +4,15 @@ import hashlib
 import os
 import platform
 import shutil
+import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, CompileError
 
 KERNELS = Path("quant_methods/kernels/cpu/src")
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -20,15 +23,16 @@ ISA_FLAGS = {
     },
     "aarch64": {"isa_neon.cpp": ["-march=armv8.2-a+dotprod"]},
 }.get(platform.machine().replace("arm64", "aarch64"), {})
-# Apple's compiler has no OpenMP; the kernels then run on one thread.
-OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
+# The kernels call the OpenMP runtime that torch has loaded by name. Clang's -fopenmp would bring in a second one.
+# Elsewhere than on Linux they run on one thread.
+GOMP = {"define_macros": [("QX_GOMP", "1")], "libraries": [":libgomp.so.1"]} if sys.platform == "linux" else {}
+GCC_FLAGS = ["-fvect-cost-model=cheap", "-Wno-maybe-uninitialized"]
 FLAGS = [
     "-std=c++17",
     "-g0",
     "-fvisibility=hidden",
     "-fno-strict-aliasing",
     "-fno-wrapv",
-    "-Wno-maybe-uninitialized",
     "-Wno-uninitialized",
     "-DPy_LIMITED_API=0x030B0000",
 ]
@@ -36,6 +40,34 @@ FLAGS = [
 
 class BuildEachForItsIsa(build_ext):
     def build_extensions(self):
+        # Without a compiler, qx installs and says at run time that it is slow. With one, a failure stops the install,
+        # since pip shows nothing of a build that succeeds.
+        if not self.compiles("#include <Python.h>\n#include <vector>\n"):
+            self.warn("there is no C++ compiler or no Python.h, so qx will run on its slow reference kernels")
+            self.extensions.clear()
+            return
+        if "clang" not in subprocess.check_output([*self.compiler.compiler_cxx, "--version"], text=True):
+            self.extensions[0].extra_compile_args += GCC_FLAGS
+        self.compile_each_source_apart()
+        try:
+            super().build_extensions()
+        except CCompilerError as error:
+            raise CompileError(
+                f"qx's C++ extension did not build: {error}. Name another compiler in CC and CXX, or set both to "
+                "`false` to install with the slow reference kernels alone"
+            ) from error
+
+    def compiles(self, code):
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "probe.cpp")
+            source.write_text(code)
+            try:
+                self.compiler.compile([str(source)], output_dir=folder)
+            except CCompilerError:
+                return False
+        return True
+
+    def compile_each_source_apart(self):
         compile_all = self.compiler.compile
 
         def compile_each(sources, extra_postargs, depends, **options):
@@ -46,6 +78,7 @@ class BuildEachForItsIsa(build_ext):
                     source,
                     self.compiler.compiler_so,
                     flags,
+                    options["macros"],
                     *(Path(it).read_bytes() for it in (source, *depends)),
                 ]
                 kept = Path("build/objects", hashlib.sha256(repr(inputs).encode()).hexdigest() + ".o")
@@ -55,18 +88,14 @@ class BuildEachForItsIsa(build_ext):
                     kept.with_suffix(".part").replace(kept)
                 return str(kept)
 
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
+            with ThreadPoolExecutor(self.parallel or os.cpu_count()) as pool:
                 return list(pool.map(compile_one, sources))
 
         self.compiler.compile = compile_each
-        super().build_extensions()
 
 
 def extension(name, sources, flags, **options):
-    # Optional: without a compiler, qx still installs and runs on its reference kernels.
-    return Extension(
-        name, list(map(str, sources)), extra_compile_args=FLAGS + flags, py_limited_api=True, optional=True, **options
-    )
+    return Extension(name, list(map(str, sources)), extra_compile_args=FLAGS + flags, py_limited_api=True, **options)
 
 
 setup(
@@ -74,9 +103,9 @@ setup(
         extension(
             "quant_methods.kernels.cpu._native",
             [KERNELS / name for name in (*ISA_FLAGS, "isa_portable.cpp", "module.cpp", "runtime.cpp")],
-            ["-O2", "-ftree-vectorize", "-fvect-cost-model=cheap" if OPENMP else "-O3", "-ffp-contract=fast", *OPENMP],
-            extra_link_args=OPENMP,
+            ["-O2", "-ftree-vectorize", "-ffp-contract=fast"],
             depends=sorted(map(str, KERNELS.glob("*.h"))),
+            **GOMP,
         ),
         extension("quant_methods.quantize._viterbi", ["quant_methods/quantize/viterbi.cpp"], ["-O3"]),
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from functools import cache
 from types import ModuleType
@@ -10,9 +11,17 @@ import torch
 
 from quant_methods.kernels import reference
 
+_choosing = threading.Lock()
+
 
 @cache
 def backend(device_type: str) -> ModuleType:
+    with _choosing:  # weights are loaded by several threads, and a warning is due only once
+        return _choose(device_type)
+
+
+@cache
+def _choose(device_type: str) -> ModuleType:
     if device_type == "cpu":
         return _cpu_backend()
     return _cuda_backend() if device_type == "cuda" else reference
@@ -24,7 +33,8 @@ def _cpu_backend() -> ModuleType:
     except ImportError as error:
         warnings.warn(
             f"qx is on its slow reference kernels, because its C++ extension did not load ({error}). "
-            "Install a C++17 compiler and reinstall qx-quant.",
+            "Install GCC or Clang for C++17 and Python's headers, then install qx-quant again with pip's "
+            "--force-reinstall --no-deps --no-cache-dir.",
             stacklevel=2,
         )
         return reference

@@ -1,8 +1,5 @@
 // Threads and scratch memory. OpenMP's runtime is the one that torch has loaded, so its threads are shared.
 #include <pthread.h>
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -11,6 +8,12 @@
 #include <cstdlib>
 
 #include "interface.h"
+
+#if QX_GOMP
+// What GCC turns `omp parallel` into. Clang turns it into calls of LLVM's runtime, which would start more threads.
+extern "C" void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+extern "C" int omp_get_thread_num();
+#endif
 
 namespace qx {
 namespace {
@@ -40,10 +43,10 @@ bool is_zen_5_or_later() {
 const bool prefers_level_1 = is_zen_5_or_later();
 
 void parallel(int threads, void (*work)(void*, int), void* context) {
-#ifdef _OPENMP
+#if QX_GOMP
   if (threads > 1 && !forked) {
-#pragma omp parallel num_threads(threads)
-    work(context, omp_get_thread_num());
+    auto body = [&] { work(context, omp_get_thread_num()); };
+    GOMP_parallel([](void* data) { (*static_cast<decltype(body)*>(data))(); }, &body, threads, 0);
     return;
   }
 #endif

@@ -67,7 +67,11 @@ INLINE U32 lane_numbers() {
 }
 
 template <class V> INLINE V permute(V values, U32 indices) {
-#if defined(__clang__)
+#if defined(__clang__) && QX_AVX512
+  return (V)_mm512_permutexvar_epi32((__m512i)indices, (__m512i)values);
+#elif defined(__clang__) && QX_AVX2
+  return (V)_mm256_permutevar8x32_epi32((__m256i)values, (__m256i)indices);
+#elif defined(__clang__)
   V result;
   UNROLL for (int lane = 0; lane < LANES; lane++) result[lane] = values[indices[lane] % LANES];
   return result;
