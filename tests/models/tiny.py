@@ -25,7 +25,7 @@ SIZES = {
     r"moe_intermediate_size|expert_ffn_hidden_size|\w*share\w*_(intermediate_size|dim)": 96,
     r"\w*intermediate_size(_mlp)?|\w*ffn_dim|d_ff|dff|dim_ff|d_inner|ffn_hidden_size|mlp_dim|feed_forward_size": 192,
     r"hidden_size_per_layer_input|\w*_rank|rotary_dim|qk_rope_head_dim|qk_nope_head_dim": HEAD,
-    r"(mamba|ssm)_(d_state|state_size)|state_size|\w*chunk_size": 16,
+    r"(mamba|ssm)_(d_state|state_size)|state_size|(mamba_)?chunk_size": 16,
     r"mamba_(n|num)_heads|n_mamba_heads": 8,
     r"mamba_d_ssm": 2 * HIDDEN,
     r"qk_head_dim": 2 * HEAD,
@@ -40,8 +40,9 @@ SIZES = {
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
     r"\w*num_hidden_layers|(num_|n_)?(encoder_|decoder_)?layers?|depth|num_blocks|\w+coder_layers": 2,
     r"sliding_window|local_attention": 8,
-    r"max_position_embeddings|n_positions|max_seq_len|codebook_size|entity_vocab_size": 256,
+    r"max_position_embeddings|n_positions|max_seq_len|base_channels|codebook_size|entity_vocab_size": 256,
 }
+_UNSET = {"head_dim": HEAD, "num_key_value_heads": 2, "vocab_size": VOCABULARY}
 
 
 def shrunk(model_type, **overrides):
@@ -65,6 +66,9 @@ def _small_values(config_class, overrides, default=None):
             values[name] = min(size, value) if size < HEAD else size
         elif isinstance(value, list) and name.endswith("token_id"):
             values[name] = 2
+    values |= {name: size for name, size in _UNSET.items() if current.get(name, 0) is None}
+    if "num_key_value_heads" in values and current.get("kv_lora_rank"):  # latent attention has no groups
+        values["num_key_value_heads"] = 4
     values |= _one_layer_of_each_kind(default, current)
     return values | {name: value for name, value in overrides.items() if not isinstance(values.get(name), dict)}
 
@@ -104,6 +108,8 @@ def randomize(model):
         else:
             is_convolution = tensor.ndim > 2 and name.endswith(".weight")
             tensor.normal_(std=(tensor[0].numel() if is_convolution else max(tensor.shape[-1], 64)) ** -0.5)
+        if name.endswith(".q.weight"):  # T5 does not scale its attention scores
+            tensor.mul_(HEAD**-0.5)
     return model
 
 
@@ -179,6 +185,18 @@ def _llama4_image(config):
 
 def _mistral3_image(config):
     return _with_image(4, pixel_values=_noise(1, 3, 16, 16), image_sizes=torch.tensor([[16, 16]]))
+
+
+def _pixels(config):
+    return text_inputs(config) | {"pixel_values": _noise(1, 3, 16, 16)}
+
+
+def _blip2_image(config):
+    return _with_image(config.num_query_tokens, pixel_values=_noise(1, 3, 16, 16))
+
+
+def _instructblip_image(config):
+    return _blip2_image(config) | {"qformer_input_ids": IDS}
 
 
 def _sound(config):
@@ -263,8 +281,73 @@ FAMILIES = {
     "modernbert": Tiny("modernbert", MASKED),
 }
 
-# What the types below need besides `SIZES`.
-OVERRIDES = {}
+
+
+def _sections(*sizes, **more):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sizes)}
+    return {"text_config": {"rope_parameters": rope | more}}
+
+
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 96}
+_IMAGE_MAP = {"vocabulary_map": {"<image>": IMAGE, "<|extra_200|>": 201}}
+_VQ = {"vq_config": {"base_channels": 32, "channel_multiplier": [1, 1], "latent_channels": 32}}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": HEAD, "indexer_budget": 8}
+_INDEXER |= {"indexer_compress_ratio": 2}
+_COMPASS = {"rope_parameters": {"full_attention": _sections(6, 6, 4)["text_config"]["rope_parameters"]}}
+_BLIP2 = {"vision_config": _SMALL_IMAGE, "image_token_index": IMAGE, "num_query_tokens": 4}
+_MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}}
+_SHARED_BLOCKS = {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2}
+
+# What these types need besides `SIZES`.
+OVERRIDES = {
+    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen2_5_omni_thinker", "paddleocr_vl"], _sections(4, 6, 6)),
+    **dict.fromkeys(["glm4v", "glm46v", "glmga", "glm_ocr", "cosmos3_edge", "hy_v4_vl"], _sections(4, 6, 6)),
+    "bamba": {"attn_layer_indices": [1]},
+    "blip": {"vision_config": _SMALL_IMAGE},
+    "blip-2": _BLIP2,
+    "chameleon": _IMAGE_MAP | _VQ,
+    "cohere_compass": {"text_config": _COMPASS},
+    "cohere_compass_text": _COMPASS,
+    "dbrx": {"ffn_config": {"ffn_hidden_size": 96}, "attn_config": {"clip_qkv": 8.0, "rope_theta": 1e4}},
+    "deepseek_ocr2": {"text_config": {"mlp_layer_types": ["dense", "sparse"], **_EXPERTS}},
+    "diffusion_gemma": {"text_config": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 96}},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1, "num_hidden_layers": 3}
+    | {"layer_types": ["sliding_attention", "full_attention", "full_attention"]},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, **_EXPERTS},
+    "dots3_note": {"audio_config": {"num_key_value_heads": 4}},
+    "emu3": _IMAGE_MAP | _VQ,
+    "ernie4_5_vl_moe": {"text_config": _sections(6, 6, 4)["text_config"] | {"moe_intermediate_size": [96, 32]}},
+    "esm": {"pad_token_id": 1, "mask_token_id": 2},
+    "esmc": {"num_key_value_heads": 4},
+    "glm4v_moe": _sections(2, 3, 3, partial_rotary_factor=0.5),
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "hrm_text": {"num_layers_per_stack": None},
+    "instructblip": _BLIP2,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "janus": _VQ,
+    "kolibri1_1": {"index_num_heads": 2},
+    "mamba2": {"num_heads": 8},
+    "molmo2": _MOLMO,
+    "molmo3": _MOLMO,
+    "muse_spark": {"audio_config": {"num_hidden_layers": 4, "hidden_sizes": [32] * 4}},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
+    "recurrent_gemma": {"num_hidden_layers": 3},
+    "reformer": {"axial_pos_embds_dim": [64, 64], "axial_pos_shape": [16, 16]},
+    "step3p7": {"text_config": {"sliding_window": 8}},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": _SHARED_BLOCKS | {"n_mamba_heads": 2, "attention_hidden_size": 2 * HIDDEN, "attention_head_dim": 64},
+}
+INPUTS = {"blip": _pixels, "blip-2": _blip2_image, "instructblip": _instructblip_image}
+
+# Stock transformers cannot build or run these from a config and token ids alone.
+LEFT_OUT = {
+    *("fast_vlm", "gemma3n", "perception_lm", "inkling_mm_model"),  # need timm or SciPy
+    *("gemma4_assistant", "gemma4_unified_assistant", "pi0", "pi05"),  # need another model's state, or a robot's
+    *("idefics", "instructblipvideo", "kosmos-2", "pix2struct", "pp_formulanet", "udop"),  # need inputs of their own
+    *("vision-encoder-decoder", "voxtral_realtime"),
+    *("apertus1p5", "blt", "evolla", "florence2", "musicgen", "musicgen_melody"),  # have no config that shrinks
+}
 
 _MAPPINGS = {
     CAUSAL: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -275,10 +358,12 @@ _MAPPINGS = {
 
 
 def every_type():
-    """One model of each type, as the fullest class that it has. It is given only text."""
+    """One model of each type, as the fullest class that it has. Most are given only text."""
     found = {}
     for auto_name in IMAGE_TEXT, SEQ2SEQ, MASKED, CAUSAL:
         for model_type in _MAPPINGS[auto_name]:
-            found.setdefault(model_type, Tiny(model_type, auto_name, OVERRIDES.get(model_type, {})))
+            tiny = Tiny(model_type, auto_name, OVERRIDES.get(model_type, {}), INPUTS.get(model_type, text_inputs))
+            if model_type not in LEFT_OUT:
+                found.setdefault(model_type, tiny)
     known = {tiny.model_type: tiny for tiny in FAMILIES.values()}
     return dict(sorted((found | known).items()))

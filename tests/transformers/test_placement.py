@@ -12,17 +12,16 @@ from transformers import AutoModelForCausalLM
 
 from qx import QxConfig
 from tests.corpus import relative_error
-from tests.models.tiny import CAUSAL, FAMILIES, Tiny
+from tests.models.tiny import FAMILIES, Tiny, every_type
 from tests.transformers.helpers import GGUF, MOE, ROUND, dense_twin, edited, load, logits, packed_names
 
-DBRX = {"ffn_config": {"ffn_hidden_size": 96}, "attn_config": {"clip_qkv": 8.0, "rope_theta": 1e4}}
 
 
 def opened(tiny, folder, dtype=torch.float32, **settings):
     return tiny.auto_class.from_pretrained(folder, quantization_config=QxConfig(**settings), dtype=dtype)
 
 
-@pytest.mark.parametrize("tiny", [Tiny("llama4_text"), Tiny("dbrx", CAUSAL, DBRX)], ids=["llama4", "dbrx"])
+@pytest.mark.parametrize("tiny", [Tiny("llama4_text"), every_type()["dbrx"]], ids=["llama4", "dbrx"])
 def test_experts_with_an_interface_of_their_own_run_packed(tiny, tmp_path):
     dense = tiny.build(tmp_path)
     model = opened(tiny, tmp_path, **ROUND)

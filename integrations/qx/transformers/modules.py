@@ -132,6 +132,9 @@ class DenseLinear(nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
+        if weight.dtype is torch.float32 and input.dtype is torch.float16 and not _autocasts(input):
+            # transformers keeps some of DeepSeek-V4's layers in float32, and yet feeds them float16.
+            return nn.functional.linear(input.float(), weight, self.bias).half()
         if input.requires_grad and not weight.requires_grad and _torch_backward_is_slow(weight):
             dense = PackedWeight.from_dense(weight)
             return ops.linear(input, dense.data, dense.layout, self.bias, exact=True)
@@ -147,6 +150,10 @@ def is_intercepted(module: nn.Module) -> bool:
     """Whether it has a hook, or a `forward` of its own, as offloading gives it."""
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return bool(hooked) or "forward" in module.__dict__
+
+
+def _autocasts(x: torch.Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def _torch_backward_is_slow(weight: torch.Tensor) -> bool:

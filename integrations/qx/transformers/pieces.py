@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -66,15 +65,6 @@ def joined_layout(pieces: Sequence[Piece[StoredWeight]], columns: int) -> Layout
 def read_packed(pieces: Sequence[Piece[StoredWeight]], columns: int) -> PackedWeight:
     weights = [(PackedWeight(cropped_layout(piece, columns), piece.source.load().data), piece) for piece in pieces]
     return PackedWeight.concatenate([it if p.is_whole else it.cut_rows(p.start, p.stop) for it, p in weights])
-
-
-def split_packed(weight: PackedWeight, pieces: Sequence[Piece[StoredWeight]]) -> list[PackedWeight]:
-    """What each piece gave to `read_packed`. A piece may have several parts."""
-    if len(pieces) == 1:
-        return [weight]
-    parts = iter(weight.parts)
-    counts = [len(_layout_of(piece, weight.layout.in_features).parts) for piece in pieces]
-    return [PackedWeight.concatenate(list(islice(parts, count))) for count in counts]
 
 
 def read_dense(pieces: Sequence[Piece[Keyed]]) -> torch.Tensor:
