@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -49,7 +50,8 @@ def open_checkpoint(path: str | Path | Location, gguf_file: str | Path | None = 
             return preview
         from quant_methods.formats import find_weights
 
-        find_weights(preview)
+        with warnings.catch_warnings(action="ignore"):  # the caller looks through the checkpoint too
+            find_weights(preview)
     return _open(location, name)
 
 
