@@ -5,33 +5,29 @@ This module does not import torch.
 
 from __future__ import annotations
 
-import operator
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from quant_methods.checkpoint.contents import Checkpoint
-from quant_methods.checkpoint.gguf.slots import ARCHITECTURES, Slot, expert_count, model_slots
-from quant_methods.export.architecture import FUSED, common_name, is_conv1d, true_shape
+from quant_methods.export.architecture import true_shape
+from quant_methods.families.names import FUSED, common_name
+from quant_methods.families.spec import Fused, Tensor
+from quant_methods.families.storage import is_conv1d
+from quant_methods.families.table import family_of_config
 from quant_methods.formats.stored import StoredWeight
 
 Shapes = dict[str, tuple[int, ...]]
-# Where one of these is absent, the model class has a value for it that the other sizes do not imply.
-_ODD_DEFAULTS = {
-    **dict.fromkeys(("gemma2", "gemma3_text", "qwen3"), ("head_dim", "num_key_value_heads")),
-    **dict.fromkeys(("mistral", "qwen2", "qwen3_moe"), ("num_key_value_heads",)),
-    "mixtral": ("num_key_value_heads", "num_local_experts"),
-}
 
 
-def is_known(config: dict[str, Any]) -> bool:
-    return _wanted(config) is not None
+def is_known(checkpoint: Checkpoint) -> bool:
+    return checkpoint.from_gguf or _wanted(checkpoint.config) is not None
 
 
 def faults(checkpoint: Checkpoint, weights: Mapping[str, StoredWeight]) -> Iterator[str]:
     """Modules that are missing, misshapen or left over."""
     config = checkpoint.config
-    if (wanted := _wanted(config)) is None:
+    if checkpoint.from_gguf or (wanted := _wanted(config)) is None:
         return
     stored: Shapes = {}
     for key, tensor in checkpoint.tensors.items():
@@ -61,25 +57,31 @@ def spare_biases(checkpoint: Checkpoint, weights: Mapping[str, StoredWeight]) ->
 
 def _wanted(config: dict[str, Any]) -> Shapes | None:
     """Each module's shape as [out, in]."""
-    model_type = str(config.get("model_type"))
-    if model_type not in ARCHITECTURES or not all(map(config.get, _ODD_DEFAULTS.get(model_type, ()))):
-        return None
-    try:
-        slots, experts = model_slots(config), operator.index(expert_count(config))
-    except (KeyError, TypeError, ZeroDivisionError):  # the config leans on defaults that only its class knows
+    family = family_of_config(config)
+    # Where one of these is absent, the model class has a value for it that the other sizes do not imply.
+    stated = family.checks_safetensors_with if family else None
+    if family is None or stated is None or not all(map(config.get, stated)):
         return None
     has_head = config.get("tie_word_embeddings") is False and "ForCausalLM" in str(config.get("architectures"))
     wanted: Shapes = {}
-    for stem, slot in slots.items():
-        if not slot.replaces and (stem != "output" or has_head):
-            wanted |= _modules_of(slot, experts)
+    try:
+        for entry in family.tensors(family.with_common_names(config)):
+            if isinstance(entry, Fused) and entry.in_model:
+                wanted |= _modules_of(Tensor(entry.gguf, entry.name, entry.shape))
+            elif isinstance(entry, Fused):
+                wanted |= {name: shape for part in entry.parts for name, shape in _modules_of(part).items()}
+            elif isinstance(entry, Tensor) and (not entry.optional or (has_head and entry.gguf == "output.weight")):
+                wanted |= _modules_of(entry)
+    except (KeyError, TypeError, ZeroDivisionError):  # the config leans on defaults that only its class knows
+        return None
     return wanted
 
 
-def _modules_of(slot: Slot, experts: int) -> Shapes:
-    if len(slot.shape) == 3:
-        return {slot.module.format(index): slot.shape[1:] for index in range(experts)}
-    return {slot.module: slot.shape} | ({f"{slot.module}.bias": slot.shape[:1]} if slot.has_bias else {})
+def _modules_of(tensor: Tensor) -> Shapes:
+    module = tensor.name.removesuffix(".weight")
+    if tensor.is_stack:
+        return {module.format(index): tensor.shape[1:] for index in range(tensor.shape[0])}
+    return {module: tensor.shape}
 
 
 def _fault(module: str, shape: tuple[int, ...], wanted: Shapes, stored: Shapes) -> str | None:

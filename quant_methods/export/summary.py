@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from quant_methods.checkpoint.contents import Checkpoint
 from quant_methods.checkpoint.settings import Settings
 from quant_methods.export import completeness
-from quant_methods.export.architecture import EMBEDDINGS, HEADS, attention_widths, leaf, text_config, true_shape
+from quant_methods.export.architecture import attention_widths, text_config, true_shape
+from quant_methods.families.names import EMBEDDINGS, HEADS, leaf
 from quant_methods.formats.stored import StoredWeight
 
 MAX_PROBLEMS = 20
@@ -82,7 +83,7 @@ def describe_weights(summary: Summary, checkpoint: Checkpoint, weights: Mapping[
     for key, nbytes in sizes.most_common():
         group = groups[key]
         summary.layers.append(Layers(*key, len(group), sum(one.parameters for one in group), nbytes, _bits(group)))
-    summary.checked_against_architecture = completeness.is_known(checkpoint.config)
+    summary.checked_against_architecture = completeness.is_known(checkpoint)
     summary.problems += islice(completeness.faults(checkpoint, weights), MAX_PROBLEMS)
 
 

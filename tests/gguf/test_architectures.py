@@ -5,8 +5,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.llama_cpp import smollm2_gguf
-from quant_methods.checkpoint import open_checkpoint
-from quant_methods.checkpoint.gguf.slots import ARCHITECTURES
 from qx import QxConfig, load_tokenizer
 from tests.corpus import relative_error
 from tests.gguf.files import FOLDER, MODELS, edited, expected
@@ -24,12 +22,6 @@ def load(path, dtype, **options):
     return AutoModelForCausalLM.from_pretrained(
         path.parent, gguf_file=path.name, quantization_config=QxConfig(), dtype=dtype, **options
     )
-
-
-def test_every_model_type_has_a_file():
-    found = {open_checkpoint(FOLDER / f"{name}.gguf").config["model_type"] for name in MODELS}
-    # The converter files Mistral under Llama, without its window.
-    assert found == ARCHITECTURES.keys() - {"mistral"}
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -109,7 +109,7 @@ def test_generation_stops_at_the_end_of_a_turn(tmp_path):
 @pytest.mark.parametrize(
     ("name", "metadata", "cause"),
     [
-        ("llama", {"general.architecture": "granite"}, "architecture 'granite', which qx has not been tested on"),
+        ("llama", {"general.architecture": "novel"}, "architecture 'novel', which qx has not been tested on"),
         ("llama", {"general.architecture": "clip", "general.type": "mmproj"}, "is a multimodal projector"),
         ("adapter", {}, "is not a GGUF model: its general.type is 'adapter'"),
         ("llama", {"llama.logit_scale": 8.0}, "llama.logit_scale is 8.0, but qx does not apply"),

@@ -2,62 +2,156 @@
 
 from __future__ import annotations
 
+import math
+import re
 from array import array
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
-from quant_methods.checkpoint.contents import MAX_EXPERTS, MAX_LAYERS
-from quant_methods.checkpoint.gguf.header import Header
-from quant_methods.checkpoint.gguf.rope import rope_base, rope_parameters
+from quant_methods.checkpoint.contents import MAX_LAYERS
+from quant_methods.checkpoint.gguf.header import Header, TensorInfo
 from quant_methods.errors import CheckpointError
+from quant_methods.families.spec import Config, Family, Setting, Shape
+from quant_methods.families.table import architectures, family_of_file
 
-Config = dict[str, Any]
-
-MODEL_CLASSES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "mixtral": "MixtralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-    "gemma2": "Gemma2ForCausalLM",
-    "gemma3_text": "Gemma3ForCausalLM",
-    "phi3": "Phi3ForCausalLM",
-    "gpt2": "GPT2LMHeadModel",
-}
-# Keys under the architecture's name that change no logit: whatever their value, or at the values listed.
-IRRELEVANT_KEYS = ("vocab_size", "rope.scaling.finetuned", "pooling_type", "attention.layer_norm_epsilon")
+# Keys under the architecture's name that change no logit where a family does not read them: whatever their value...
+IRRELEVANT_KEYS = (
+    *("vocab_size", "rope.scaling.finetuned", "pooling_type", "classifier.output_labels"),
+    *("attention.layer_norm_epsilon", "use_parallel_residual"),
+)
+# ...or at the values listed.
 NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "attention.causal": (True,),
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
-    "expert_count": (0,),
-    "expert_used_count": (0,),
+    "attention.sliding_window": (0,),
     "expert_gating_func": (1,),  # softmax
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
     "expert_shared_count": (0,),
     "expert_shared_feed_forward_length": (0,),
-    "expert_weights_norm": (True,),
+    "expert_weights_scale": (1,),
+    "leading_dense_block_count": (0,),
     "rope.scaling.yarn_ext_factor": (1,),
     "tensor_data_layout": ("reference", "Meta AI original pth"),
 }
 # llama.cpp rotates activations to match the weights of a file that has these.
 ROTATION_PREFIX = "prism."
+BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 
 
-def model_config(header: Header) -> Config:
-    """Everything but the token ids. A key that bears on the numbers and is not understood is refused."""
-    model = _Model(header, read_architecture(header))
-    config = _BUILDERS[model.architecture](model)
-    model.refuse_unread_keys()
-    return {
-        "architectures": [MODEL_CLASSES[config["model_type"]]],
-        "dtype": "bfloat16",
-        "vocab_size": model.vocab_size(),
-        "tie_word_embeddings": "output.weight" not in header.tensors,
-        **config,
-    }
+class GgufFile:
+    """A header as the family table reads it: see `families.spec.File`. It notes what has been read."""
+
+    def __init__(self, header: Header, architecture: str, block_count: str = "block_count") -> None:
+        self.header = header
+        self.metadata = header.metadata
+        self.architecture = architecture
+        self.read_tensors: set[str] = set()
+        self.blocks = self.metadata.integer(self._key(block_count), maximum=MAX_LAYERS)
+        # transformers has no place for the last blocks, which predict further tokens.
+        self.layers = self.blocks - self.integer("nextn_predict_layers", 0, minimum=0, maximum=self.blocks - 1)
+
+    def has_key(self, key: str) -> bool:
+        return self._key(key) in self.metadata
+
+    def is_array(self, key: str) -> bool:
+        return isinstance(self.metadata.get(self._key(key)), array)
+
+    def integer(self, key: str, default: int | None = None, *, minimum: int = 1, maximum: int = 2**31 - 1) -> int:
+        """llama.cpp also takes a value for each layer. They must then be equal."""
+        if not self.is_array(key):
+            return self.metadata.integer(self._key(key), default, minimum=minimum, maximum=maximum)
+        values = set(self.per_layer(key))
+        if len(values) > 1 or not minimum <= min(values) <= maximum:
+            raise self.error(key, f"must be an integer between {minimum} and {maximum}, the same in every layer")
+        return values.pop()
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return self.metadata.number(self._key(key), default)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self.metadata.flag(self._key(key), default)
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self.metadata.text(self._key(key), default)
+
+    def texts(self, key: str) -> list[str]:
+        return list(self.metadata.strings(self._key(key)))
+
+    def integers(self, key: str, length: int) -> list[int]:
+        values = self.metadata.numbers(self._key(key), length).tolist()
+        if not all(type(value) is int and 0 <= value < 2**31 for value in values):
+            raise self.error(key, "must hold integers that are not negative")
+        return values
+
+    def per_layer(self, key: str, default: int | None = None) -> list[int]:
+        if not self.is_array(key):
+            return [self.integer(key, default, minimum=0)] * self.layers
+        covers_layers = len(self.metadata[self._key(key)]) == self.layers
+        return self.integers(key, self.layers if covers_layers else self.blocks)[: self.layers]
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self.header.tensors
+
+    def first_block_with(self, name: str) -> int | None:
+        return next((index for index in range(self.layers) if self.has_tensor(f"blk.{index}.{name}")), None)
+
+    def info(self, name: str) -> TensorInfo:
+        if name not in self.header.tensors:
+            raise CheckpointError(f"{self.header.path} has no tensor {name}")
+        return self.header.tensors[name]
+
+    def shape(self, name: str) -> Shape:
+        return self.info(name).shape
+
+    def factors(self, name: str, length: int) -> list[float]:
+        """A small tensor that belongs in the config."""
+        info = self.info(name)
+        if (info.type_name, info.shape) != ("float32", (length,)):
+            raise self.fault(f"{name} is {info.type_name} {list(info.shape)}, but must be float32 [{length}]")
+        factors = info.stored().read_bits().view("float32").tolist()
+        if not all(0 < factor < math.inf for factor in factors):
+            raise self.fault(f"{name} holds a value that is not finite and positive")
+        self.read_tensors.add(name)
+        return factors
+
+    def is_skipped(self, tensor: str) -> bool:
+        """Whether a tensor has its place, or lies in a block that predicts further tokens."""
+        block = BLOCK.match(tensor)
+        return tensor in self.read_tensors or (block is not None and self.layers <= int(block[1]) < self.blocks)
+
+    def error(self, key: str, cause: str) -> CheckpointError:
+        return self.metadata.error(self._key(key), cause)
+
+    def fault(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.header.path}: {cause}")
+
+    def read_settings(self, settings: Sequence[Setting], config: Config) -> Config:
+        for setting in settings:
+            config = config | setting.read(self, config)
+        return config
+
+    def refuse_unread_keys(self, unused: tuple[str, ...]) -> None:
+        """`unused` is how the names start of those that are known to change no result."""
+        for key, value in self.metadata.items():
+            if key in self.metadata.consulted or not key.startswith((self._key(""), ROTATION_PREFIX)):
+                continue
+            name = key.removeprefix(self._key(""))
+            if not (name in IRRELEVANT_KEYS or name.startswith(unused) or value in NEUTRAL_VALUES.get(name, ())):
+                raise self.metadata.error(key, "qx does not apply this setting, and it may change the model's output")
+
+    def _key(self, name: str) -> str:
+        return f"{self.architecture}.{name}"
+
+
+def read_config(file: GgufFile) -> tuple[Family, Config]:
+    """The family, and all of its config but the token ids, under the table's common names."""
+    family = family_of_file(file.architecture, file)
+    config = {"architectures": [family.model_class], "dtype": "bfloat16", "model_type": family.model_type}
+    config = file.read_settings(family.keys, config)
+    # A model that has experts after all is refused for their tensors.
+    file.refuse_unread_keys(family.unused if config.get("num_experts") else (*family.unused, "expert_"))
+    return family, config
 
 
 def read_architecture(header: Header, kind: str = "model") -> str:
@@ -65,196 +159,12 @@ def read_architecture(header: Header, kind: str = "model") -> str:
     architecture = header.metadata.text("general.architecture")
     found = header.metadata.text("general.type", "model")
     if architecture == "clip" or found in ("mmproj", "clip-vision", "projector"):
-        raise CheckpointError(f"{header.path} is a multimodal projector; qx runs the language model's GGUF file only")
+        raise CheckpointError(f"{header.path} is a multimodal projector: name the language model's GGUF file")
     if found != kind:
         raise CheckpointError(f"{header.path} is not a GGUF {kind}: its general.type is {found[:80]!r}")
-    if architecture not in _BUILDERS:
+    if architecture not in architectures():
         raise CheckpointError(
             f"{header.path} has the architecture {architecture[:80]!r}, which qx has not been tested on. "
-            f"It reads GGUF files of {', '.join(_BUILDERS)}"
+            f"It reads GGUF files of {', '.join(architectures())}"
         )
     return architecture
-
-
-class _Model:
-    """The header, with keys relative to the architecture's name."""
-
-    def __init__(self, header: Header, architecture: str) -> None:
-        self.header = header
-        self.metadata = header.metadata
-        self.architecture = architecture
-        self.layers = self.integer("block_count", maximum=MAX_LAYERS)
-
-    def key(self, name: str) -> str:
-        return f"{self.architecture}.{name}"
-
-    def integer(self, name: str, default: int | None = None, **bounds: int) -> int:
-        return self.metadata.integer(self.key(name), default, **bounds)
-
-    def number(self, name: str, default: float | None = None) -> float:
-        return self.metadata.number(self.key(name), default)
-
-    def require(self, name: str, value: int, reason: str) -> None:
-        if self.integer(name, value) != value:
-            raise self.metadata.error(self.key(name), f"must be {value}, {reason}")
-
-    def window(self, default: int = 0) -> int | None:
-        return self.integer("attention.sliding_window", default, minimum=0) or None
-
-    def has_bias(self, *stems: str) -> bool:
-        return any(f"blk.0.{stem}.bias" in self.header.tensors for stem in stems)
-
-    def vocab_size(self) -> int:
-        if (embedding := self.header.tensors.get("token_embd.weight")) is None:
-            raise CheckpointError(f"{self.header.path} has no tensor token_embd.weight")
-        return embedding.shape[0]
-
-    def refuse_unread_keys(self) -> None:
-        for key, value in self.metadata.items():
-            if key in self.metadata.consulted or not key.startswith((self.key(""), ROTATION_PREFIX)):
-                continue
-            name = key.removeprefix(self.key(""))
-            if name not in IRRELEVANT_KEYS and value not in NEUTRAL_VALUES.get(name, ()):
-                raise self.metadata.error(key, "qx does not apply this setting, and it may change the model's output")
-
-
-def _decoder(model: _Model, model_type: str) -> Config:
-    """What all the architectures but GPT-2 share."""
-    width = model.integer("embedding_length")
-    heads = model.integer("attention.head_count", maximum=width)
-    kv_heads = model.integer("attention.head_count_kv", heads)
-    if heads % kv_heads:
-        raise model.metadata.error(model.key("attention.head_count_kv"), f"must divide the {heads} heads")
-    head_dim = model.integer("attention.key_length", width // heads)
-    model.require("attention.value_length", head_dim, "the length of a key")
-    if model_type != "phi3":
-        model.require("rope.dimension_count", head_dim, "the length of a key")
-    rotary_dim = model.integer("rope.dimension_count", head_dim, maximum=head_dim)
-    if rotary_dim % 2:
-        raise CheckpointError(f"{model.header.path}: heads of {rotary_dim} rotary channels cannot be rotated in pairs")
-    context = model.integer("context_length")
-    return {
-        "model_type": model_type,
-        "hidden_size": width,
-        "intermediate_size": model.integer("feed_forward_length"),
-        "num_hidden_layers": model.layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": head_dim,
-        "hidden_act": "silu",
-        "max_position_embeddings": context,
-        "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": rope_parameters(model.header, model.architecture, rotary_dim, context),
-    }
-
-
-def _attention_bias(model: _Model) -> Config:
-    return {"attention_bias": model.has_bias("attn_q", "attn_k", "attn_v", "attn_qkv", "attn_output")}
-
-
-def _routing(model: _Model, count_key: str) -> Config:
-    experts = model.integer("expert_count", maximum=MAX_EXPERTS // model.layers)
-    return {count_key: experts, "num_experts_per_tok": model.integer("expert_used_count", maximum=experts)}
-
-
-def _llama(model: _Model) -> Config:
-    """llama.cpp files Mistral and Mixtral under Llama."""
-    window = {"sliding_window": model.window()}
-    if model.integer("expert_count", 0, minimum=0):
-        return _decoder(model, "mixtral") | _routing(model, "num_local_experts") | window
-    if model.window():
-        return _decoder(model, "mistral") | window
-    mlp_bias = model.has_bias("ffn_gate", "ffn_up", "ffn_down")
-    return _decoder(model, "llama") | _attention_bias(model) | {"mlp_bias": mlp_bias}
-
-
-def _qwen2(model: _Model) -> Config:
-    return _decoder(model, "qwen2")
-
-
-def _qwen3(model: _Model) -> Config:
-    return _decoder(model, "qwen3") | _attention_bias(model)
-
-
-def _qwen3_moe(model: _Model) -> Config:
-    config = _decoder(model, "qwen3_moe") | _attention_bias(model) | _routing(model, "num_experts")
-    width = model.integer("expert_feed_forward_length", config["intermediate_size"] // config["num_experts_per_tok"])
-    return config | {"moe_intermediate_size": width, "norm_topk_prob": True}
-
-
-def _gemma(model: _Model, model_type: str, layers_of_27b: int, window: int | None, period: int) -> Config:
-    config = _decoder(model, model_type)
-    del config["hidden_act"]
-    # The file does not hold the query scale. Only the 27B models depart from the head size, so llama.cpp counts layers.
-    is_27b = model.layers == layers_of_27b
-    query_scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
-    pattern = "attention.sliding_window_pattern"
-    if isinstance(model.metadata.get(model.key(pattern)), array):
-        slides = list(model.metadata.numbers(model.key(pattern), model.layers))
-    else:
-        period = model.integer(pattern, period)
-        slides = [(layer + 1) % period for layer in range(model.layers)]
-    return config | {
-        "hidden_activation": "gelu_pytorch_tanh",
-        "query_pre_attn_scalar": query_scalar,
-        "sliding_window": window or config["max_position_embeddings"],
-        "layer_types": ["sliding_attention" if window and slide else "full_attention" for slide in slides],
-    }
-
-
-def _gemma2(model: _Model) -> Config:
-    config = _gemma(model, "gemma2", layers_of_27b=46, window=model.window(4096), period=2)
-    return config | {
-        "attn_logit_softcapping": model.number("attn_logit_softcapping", 50) or None,
-        "final_logit_softcapping": model.number("final_logit_softcapping", 30) or None,
-    }
-
-
-def _gemma3(model: _Model) -> Config:
-    config = _gemma(model, "gemma3_text", layers_of_27b=62, window=model.window(), period=6)
-    local = {"rope_type": "default", "rope_theta": rope_base(model.header, model.key("rope.freq_base_swa"), 10_000.0)}
-    return config | {
-        "rope_parameters": {"full_attention": config["rope_parameters"], "sliding_attention": local},
-        "final_logit_softcapping": model.number("final_logit_softcapping", 0) or None,
-    }
-
-
-def _phi3(model: _Model) -> Config:
-    config = _decoder(model, "phi3")
-    head_dim, context = config["head_dim"], config["max_position_embeddings"]
-    rotary_dim = model.integer("rope.dimension_count", head_dim)
-    fraction = rotary_dim / head_dim
-    # transformers rounds `head_dim * fraction` down.
-    fraction = fraction if int(head_dim * fraction) == rotary_dim else (rotary_dim + 0.5) / head_dim
-    config["rope_parameters"]["partial_rotary_factor"] = fraction
-    original_context = model.integer("rope.scaling.original_context_length", context, minimum=0) or context
-    return config | {"original_max_position_embeddings": original_context, "sliding_window": model.window()}
-
-
-def _gpt2(model: _Model) -> Config:
-    width, heads = model.integer("embedding_length"), model.integer("attention.head_count")
-    if width % heads:
-        raise model.metadata.error(model.key("attention.head_count"), f"must divide the width of {width}")
-    model.require("attention.head_count_kv", heads, "the number of heads")
-    return {
-        "model_type": "gpt2",
-        "n_embd": width,
-        "n_inner": model.integer("feed_forward_length", 4 * width),
-        "n_layer": model.layers,
-        "n_head": heads,
-        "n_positions": model.integer("context_length"),
-        "layer_norm_epsilon": model.number("attention.layer_norm_epsilon"),
-        "activation_function": "gelu_new",
-    }
-
-
-_BUILDERS: dict[str, Callable[[_Model], Config]] = {
-    "llama": _llama,
-    "qwen2": _qwen2,
-    "qwen3": _qwen3,
-    "qwen3moe": _qwen3_moe,
-    "gemma2": _gemma2,
-    "gemma3": _gemma3,
-    "phi3": _phi3,
-    "gpt2": _gpt2,
-}

@@ -1,0 +1,112 @@
+"""GPT-2 and gpt-oss."""
+
+from __future__ import annotations
+
+from quant_methods.families import keys, parts
+from quant_methods.families.keys import Fixed, Key, Required, Rule
+from quant_methods.families.rope import Rope
+from quant_methods.families.spec import Config, Entries, Family, File, Fused, Keys, Tensor
+from quant_methods.families.transforms import ByGroup, Conv1D, Transpose
+
+
+def _read_even_heads(file: File, config: Config) -> Config:
+    heads = file.integer("attention.head_count")
+    if config["hidden_size"] % heads:
+        raise file.error("attention.head_count", f"must divide the width of {config['hidden_size']}")
+    Required(keys.KEY_HEADS, heads).read(file, config)
+    return {"num_attention_heads": heads}
+
+
+def _write_even_heads(config: Config) -> Keys:
+    return {"attention.head_count": config["num_attention_heads"]}
+
+
+EVEN_HEADS = Rule(_read_even_heads, _write_even_heads)  # they divide the width, and each has its own keys
+
+
+def _inner_width(config: Config) -> int:
+    return config.get("intermediate_size") or 4 * config["hidden_size"]
+
+
+def _gpt2_layer(config: Config, index: int) -> Entries:
+    width, inner = config["hidden_size"], _inner_width(config)
+    return [
+        *parts.norms(config, {"attn_norm": "ln_1", "ffn_norm": "ln_2"}, bias=True),
+        *parts.weight("attn_qkv", "attn.c_attn", (3 * width, width), True, [Conv1D()]),
+        *parts.weight("attn_output", "attn.c_proj", (width, width), True, [Conv1D()]),
+        *parts.weight("ffn_up", "mlp.c_fc", (inner, width), True, [Conv1D()]),
+        *parts.weight("ffn_down", "mlp.c_proj", (width, inner), True, [Conv1D()]),
+    ]
+
+
+def _positions(config: Config) -> Entries:
+    shape = (config["max_position_embeddings"], config["hidden_size"])
+    return [*parts.weight("position_embd", "transformer.wpe", shape)]
+
+
+GPT2 = Family(
+    "gpt2",
+    "gpt2",
+    "GPT2LMHeadModel",
+    keys=[
+        *(*keys.SIZES, EVEN_HEADS),
+        Key("feed_forward_length", "intermediate_size", default=_inner_width),
+        Key("attention.layer_norm_epsilon", "layer_norm_epsilon", float),
+        Fixed("activation_function", "gelu_new"),
+    ],
+    tensors=parts.Decoder(
+        _gpt2_layer,
+        norm_bias=True,
+        embedding="transformer.wte",
+        layers="transformer.h",
+        norm="transformer.ln_f",
+        extra=_positions,
+    ),
+    renames={
+        "hidden_size": "n_embd",
+        "intermediate_size": "n_inner",
+        "num_hidden_layers": "n_layer",
+        "num_attention_heads": "n_head",
+        "max_position_embeddings": "n_positions",
+    },
+    checks_safetensors_with=(),
+)
+
+
+def _alternating_experts(config: Config) -> Entries:
+    """transformers alternates the outputs of gate and up, and keeps all experts' biases together."""
+    count, inner, width = config["num_experts"], config["intermediate_size"], config["hidden_size"]
+    alternating, kinds = ByGroup(inner, (1, 1)), ("gate", "up")
+    matrices = [Tensor(f"ffn_{kind}_exps.weight", f"{{}}.{kind}_proj.weight", (count, inner, width)) for kind in kinds]
+    biases = [Tensor(f"ffn_{kind}_exps.bias", "", (count, inner), [Transpose()]) for kind in kinds]
+    entries: Entries = [
+        Fused(matrices, name="{}.gate_up_proj.weight", in_model=True, order=alternating),
+        Fused(biases, name="gate_up_proj_bias", in_model=True, order=alternating, via=[Transpose()]),
+        Tensor("ffn_down_exps.weight", "{}.down_proj.weight", (count, width, inner)),
+        Tensor("ffn_down_exps.bias", "down_proj_bias", (count, width)),
+    ]
+    return [entry.within("", "mlp.experts.") for entry in entries]
+
+
+def _gpt_oss_layer(config: Config, index: int) -> Entries:
+    return [
+        *parts.norms(config, parts.PRE_NORMS_AS_NAMED),
+        *parts.attention(config),
+        Tensor("attn_sinks.weight", "self_attn.sinks", (config["num_attention_heads"],)),
+        *parts.router(config, "mlp.router", bias=True),
+        *_alternating_experts(config),
+    ]
+
+
+GPT_OSS = Family(
+    "gpt-oss",
+    "gpt_oss",
+    "GptOssForCausalLM",
+    keys=[
+        *(*keys.DECODER, Rope(), keys.ATTENTION_BIAS, keys.SlidingLayers(2), keys.EXPERTS),
+        Required("expert_feed_forward_length", lambda config: config["intermediate_size"]),
+        *(Fixed("swiglu_alpha", 1.702), Fixed("swiglu_limit", 7.0)),
+    ],
+    tensors=parts.Decoder(_gpt_oss_layer),
+    renames={"num_experts": "num_local_experts"},
+)

@@ -1,0 +1,51 @@
+"""Files that llama.cpp's converter wrote, one or more for each family. QX_FAMILIES names a larger set of them."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.families import checks
+
+SMALL_SET = Path(__file__).parents[1] / "data" / "families"
+FOLDERS = sorted(Path(os.environ.get("QX_FAMILIES") or SMALL_SET).absolute().glob("gguf-*"))
+
+pytestmark = pytest.mark.families
+
+
+@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
+def sample(request):
+    return checks.Sample(request.param)
+
+
+def test_the_output_is_the_dense_models(sample):
+    checks.check_output(sample)
+
+
+def test_it_stays_packed(sample):
+    checks.check_stays_packed(sample)
+
+
+def test_it_runs_and_generates_in_bfloat16(sample):
+    checks.check_default_dtype(sample)
+
+
+def test_it_is_saved_and_loaded_again(sample, tmp_path):
+    checks.check_saving(sample, tmp_path)
+
+
+def test_stock_transformers_runs_the_dequantized_model(sample, tmp_path):
+    checks.check_dequantizing(sample, tmp_path / "dense")
+
+
+def test_an_adapter_trains_and_merges(sample, tmp_path):
+    checks.check_training(sample, tmp_path)
+
+
+def test_it_is_written_back_with_the_same_blocks(sample, tmp_path):
+    checks.check_writing(sample, tmp_path)
+
+
+@pytest.mark.slow
+def test_llama_cpp_computes_the_same_from_the_written_file(sample, tmp_path):
+    checks.check_in_llama_cpp(sample, tmp_path)
