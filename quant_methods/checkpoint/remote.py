@@ -18,7 +18,7 @@ class RemoteFile:
         self._label, self._fetch = label, fetch
         self._kept: dict[tuple[int, int], bytes] = {}
 
-    def open(self, mode: str) -> io.RawIOBase:
+    def open(self, mode: str, buffering: int = 0) -> io.RawIOBase:
         return _Stream(self)
 
     def read(self, start: int, stop: int) -> bytes:

@@ -77,10 +77,14 @@ class FileTensor(StoredTensor):
 
     def _fill(self, buffer: np.ndarray, rows: slice) -> None:
         start = rows.indices(self.shape[0])[0] if self.shape else 0
-        with self.path.open("rb") as file:
+        with self.path.open("rb", buffering=0) as file:
             file.seek(self.offset + start * math.prod(self.shape[1:]) * ITEM_SIZES[self.dtype])
-            if file.readinto(buffer.data) != buffer.nbytes:
-                raise CheckpointError(f"{self.path} is truncated: it ends inside {self.name}")
+            rest = buffer.data
+            while rest.nbytes:  # one call reads at most 2 GB
+                count = file.readinto(rest)
+                if not count:
+                    raise CheckpointError(f"{self.path} is truncated: it ends inside {self.name}")
+                rest = rest[count:]
 
 
 @dataclass(frozen=True)

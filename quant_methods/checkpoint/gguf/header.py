@@ -268,7 +268,7 @@ class _Parser:
         start, self.position = self.position, self.position + size
         if self.position > len(self.data):
             self.fill(self.position)
-        return bytes(self.data[start : self.position])
+        return bytes(memoryview(self.data)[start : self.position])
 
     def fill(self, stop: int) -> None:
         """Nothing states a header's length, so each read doubles what has been read."""
