@@ -10,11 +10,13 @@ from typing import Any
 
 from quant_methods.checkpoint.documents import read_json
 from quant_methods.checkpoint.gguf.adapter import read_gguf_adapter
-from quant_methods.checkpoint.location import Location, locate
+from quant_methods.checkpoint.handover import fetch_adapter
+from quant_methods.checkpoint.location import Location
 from quant_methods.checkpoint.settings import Settings
-from quant_methods.checkpoint.shards import read_header, weight_files
+from quant_methods.checkpoint.shards import read_header
 from quant_methods.checkpoint.tensors import MemoryTensor, StoredTensor
 from quant_methods.errors import CheckpointError
+from quant_methods.families.names import EXPERT_STACKS
 from quant_methods.formats.overrides import Overrides
 
 # With any of these set, the adapted layer is not W + scale * B A.
@@ -24,6 +26,13 @@ _REFUSED_OPTIONS = (
 )
 # These subtract from the base weight before training, so the adapter belongs to another base.
 _REFUSED_INITS = ("pissa", "olora", "corda", "loftq", "astra", "lora_ga")
+# PEFT's tasks that have a head of their own, and transformers' names for them.
+HEAD_TASKS = {
+    "SEQ_CLS": "SEQUENCE_CLASSIFICATION",
+    "TOKEN_CLS": "TOKEN_CLASSIFICATION",
+    "QUESTION_ANS": "QUESTION_ANSWERING",
+}
+_HEAD_CLASSES = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 _ROLES = {
     **dict.fromkeys(("lora_A.weight", "lora_embedding_A"), "a"),
     **dict.fromkeys(("lora_B.weight", "lora_embedding_B"), "b"),
@@ -51,21 +60,25 @@ class Adapter:
     source: Path  # its file, or the folder of its files
     loras: list[Lora]
     replacements: dict[str, StoredTensor]  # whole tensors: modules_to_save, trained biases, resized embeddings
+    saved_modules: tuple[str, ...] = ()  # the ends of the names of modules that were trained as copies, and so untied
+    task: str | None = None  # PEFT's task_type
+    model_class: str | None = None  # that it was trained on, which PEFT records if there is no task
+
+    @property
+    def brings_a_head(self) -> bool:
+        """Whether it makes the model a classifier or the like."""
+        return self.task in HEAD_TASKS or str(self.model_class).endswith(_HEAD_CLASSES)
+
+    def changed_keys(self) -> list[str]:
+        return [*(f"{lora.module}.weight" for lora in self.loras), *self.replacements]
 
 
 def read_adapter(path: str | Path, base_config: dict[str, Any]) -> Adapter:
     """`path` is a PEFT folder, its Hub id, or a GGUF file. `base_config` is the config.json of the model."""
-    location, name = locate(path)
-    if name is not None and name.startswith("adapter_") and not name.endswith(".gguf"):
-        name = None
-    if name is None and not location.find("adapter_config.json"):
-        if len(files := weight_files(location.list_files(), ".gguf")) != 1:
-            raise CheckpointError(f"{location} is not an adapter: it has no adapter_config.json, nor one .gguf file")
-        name = files[0]
-    if name is None:
-        source, config, tensors = _read_peft(location)
+    source = fetch_adapter(path, with_tokenizer=True)
+    if source.is_dir():
+        source, config, tensors = _read_peft(Location(str(source)))
     else:
-        source = location.require(name)
         config, loaded = read_gguf_adapter(source, base_config)
         tensors = {key: MemoryTensor.of(key, tensor) for key, tensor in loaded.items()}
 
@@ -83,7 +96,11 @@ def read_adapter(path: str | Path, base_config: dict[str, Any]) -> Adapter:
     if not modules:
         raise CheckpointError(f"{source} has no LoRA tensors")
     reader = _LoraReader(config, source)
-    return Adapter(source, [reader.lora(module, modules) for module in modules], replacements)
+    loras = [reader.lora(module, modules) for module in modules]
+    saved = tuple(map(str, config.get("modules_to_save") or ()))
+    origin = config.get("auto_mapping")
+    model_class = origin.get("base_model_class") if isinstance(origin, dict) else None
+    return Adapter(source, loras, replacements, saved, str(config.get("task_type")), model_class)
 
 
 def _read_peft(location: Location) -> tuple[Path, dict[str, Any], dict[str, StoredTensor]]:
@@ -155,7 +172,7 @@ class _LoraReader:
                 f"{self._source} adapts stacked experts and was saved by PEFT before 0.19, which swapped their axes"
             )
         experts = wrapper.removesuffix(".base_layer")
-        targeted = [name for name in (f"{experts}.gate_up_proj", f"{experts}.down_proj") if self._targets(name)]
+        targeted = [f"{experts}.{stack}" for stack in EXPERT_STACKS if self._targets(f"{experts}.{stack}")]
         wrappers = [name for name in (f"{experts}.base_layer", experts) if name in modules]
         if len(targeted) != len(wrappers):
             raise CheckpointError(f"{self._source}: target_parameters does not say what {wrapper}.lora_A adapts")

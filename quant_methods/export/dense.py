@@ -12,19 +12,10 @@ from quant_methods.checkpoint.tensors import FLOAT_DTYPES, StoredTensor, transpo
 from quant_methods.errors import CheckpointError
 from quant_methods.export import views
 from quant_methods.export.adapter import Adapter, read_adapter
-from quant_methods.export.architecture import (
-    EMBEDDINGS,
-    HEADS,
-    config_sections,
-    find_module,
-    is_conv1d,
-    model_dtype,
-    true_shape,
-    without_quantization,
-)
+from quant_methods.export.architecture import config_sections, model_dtype, without_quantization
+from quant_methods.export.blueprint import Blueprint
 from quant_methods.export.completeness import faults, spare_biases
 from quant_methods.export.merging import merge
-from quant_methods.export.naming import as_transformers_reads
 from quant_methods.export.writer import Blocks, CheckpointWriter
 from quant_methods.formats import StoredWeight, find_weights
 from quant_methods.formats.reader import ACTIVATION_SCALES
@@ -33,14 +24,19 @@ __all__ = ["check_device", "dense_checkpoint", "read_adapter", "unquantized_tens
 
 
 def dense_checkpoint(
-    checkpoint: Checkpoint, dtype: str | None = None, adapter: Adapter | None = None, device: str = "cpu"
+    checkpoint: Checkpoint,
+    dtype: str | None = None,
+    adapter: Adapter | None = None,
+    device: str = "cpu",
+    blueprint: Blueprint | None = None,
 ) -> Checkpoint:
     """A checkpoint with no quantization, and `adapter` merged. Nothing is read until a tensor's `read` is called.
 
     With a `dtype`, floats are converted to it. Without, quantized and merged tensors take the config's, and the others
-    stay as they are. `device` dequantizes; the results are on the CPU.
+    stay as they are. `device` dequantizes; the results are on the CPU. The default `blueprint` knows only the config.
     """
     check_device(device)
+    blueprint = blueprint or Blueprint(checkpoint.config)
     target = dtype or model_dtype(checkpoint.config)
     weights = find_weights(checkpoint)
     if fault := next(faults(checkpoint, weights), None):  # transformers would fill a gap with random values
@@ -49,26 +45,29 @@ def dense_checkpoint(
     dequantized = views.Dequantizer("float32" if adapter else target, torch.device(device))
     tensors = unquantized_tensors(checkpoint, weights)
     for name, weight in weights.items():
-        shape = true_shape(weight, checkpoint.config)
+        shape = blueprint.shape_of(weight)
         tensor = dequantized(weight, shape)
-        tensors[f"{name}.weight"] = transposed(tensor) if is_conv1d(name, checkpoint.config) else tensor
+        tensors[f"{name}.weight"] = transposed(tensor) if blueprint.is_conv1d(name) else tensor
         if (bias := tensors.get(f"{name}.bias")) and bias.shape != shape[:1]:
             if bias.shape != weight.shape[:1]:
                 raise CheckpointError(f"{bias} has the wrong shape: {name} has {shape[0]} outputs")
             tensors[f"{name}.bias"] = views.narrowed(bias, 0, shape[0])
-    tensors = as_transformers_reads(tensors, checkpoint.config)
+    tensors = blueprint.arranged(tensors)
     if adapter:
-        tensors = merge(tensors, checkpoint.config, adapter)
+        tensors = merge(tensors, blueprint, adapter)
 
     stored = set(map(id, checkpoint.tensors.values()))  # under any name
-    changed = {key for key, tensor in tensors.items() if id(tensor) not in stored}
-    config = _dense_config(checkpoint.config, target, tensors, changed)
+    config = blueprint.config_for(tensors, {key for key, tensor in tensors.items() if id(tensor) not in stored})
+    config = _dense_config(config, target)
+    tensors = blueprint.finished(tensors, config, weights.keys())
     # In a 16-bit model, float32 is kept for a reason, as for a router's bias. In GGUF it is just the custom.
     keeps_float32 = model_dtype(checkpoint.config) != "float32" and checkpoint.quantization.get("quant_method") != "qx"
     for key, tensor in tensors.items():
-        kept = dtype is None or (keeps_float32 and tensor.dtype == "float32" and len(tensor.shape) < 2)
-        if key in changed or (tensor.dtype in FLOAT_DTYPES and not kept and tensor.dtype != target):
-            tensors[key] = views.converted(tensor, target, computed=key in changed)
+        is_float32_vector = keeps_float32 and len(tensor.shape) < 2
+        kept = dtype is None or (tensor.dtype == "float32" and (is_float32_vector or blueprint.stays_float32(key)))
+        changed = id(tensor) not in stored
+        if tensor.dtype in FLOAT_DTYPES and (changed or (not kept and tensor.dtype != target)):
+            tensors[key] = views.converted(tensor, target, computed=changed)
     return Checkpoint(config, {}, dict(sorted(tensors.items())), checkpoint.generation_config)
 
 
@@ -92,21 +91,11 @@ def unquantized_tensors(checkpoint: Checkpoint, weights: dict[str, StoredWeight]
     return {key: tensor for key, tensor in checkpoint.tensors.items() if key not in dropped}
 
 
-def _dense_config(
-    source: dict[str, Any], dtype: str, tensors: dict[str, StoredTensor], changed: set[str]
-) -> dict[str, Any]:
+def _dense_config(source: dict[str, Any], dtype: str) -> dict[str, Any]:
     config = without_quantization(source)
     for section in config_sections(config):
         section.update({key: dtype for key in ("dtype", "torch_dtype") if key in section})
     config["dtype"] = dtype
-
-    head, embedding = find_module(tensors, HEADS), find_module(tensors, EMBEDDINGS)
-    if head and embedding and {head, embedding} & changed:
-        text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-        config["tie_word_embeddings"] = text["tie_word_embeddings"] = False  # a stored head wins over the flag
-        if tensors[head].shape[0] != tensors[embedding].shape[0]:
-            raise CheckpointError(f"{tensors[head]} and {tensors[embedding]} differ in their number of tokens")
-        text["vocab_size"] = tensors[head].shape[0]  # an adapter may have added tokens
     return config
 
 

@@ -5,116 +5,171 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
-from typing import Any
 
 import torch
 
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES, DerivedTensor, StoredTensor
 from quant_methods.errors import CheckpointError
-from quant_methods.export import views
+from quant_methods.export import experts, views
 from quant_methods.export.adapter import Adapter, Lora
-from quant_methods.export.architecture import EMBEDDINGS, HEADS, common_name, find_module, is_conv1d, leaf, text_config
-from quant_methods.export.naming import Tensors
+from quant_methods.export.blueprint import Blueprint
+from quant_methods.export.views import Tensors
+from quant_methods.families.names import EXPERT_KEY, EXPERT_STACKS, FUSED, common_name
 
 
-def merge(tensors: Tensors, config: dict[str, Any], adapter: Adapter) -> Tensors:
-    merger = _Merger(_untied(tensors, adapter), config, adapter.source)
+def merge(tensors: Tensors, blueprint: Blueprint, adapter: Adapter) -> Tensors:
+    merger = _Merger(blueprint.for_merging(tensors, adapter), blueprint, adapter)
+    merger.untie()
     for name, tensor in adapter.replacements.items():
         merger.replace(name, tensor)
-    for whole in adapter.loras:
-        for lora in merger.per_expert(whole):
-            merger.add(lora)
-    return merger.tensors
-
-
-def _untied(tensors: Tensors, adapter: Adapter) -> Tensors:
-    """A tied head and embedding are adapted separately, so the head needs a tensor of its own."""
-    touched = [*(f"{lora.module}.weight" for lora in adapter.loras), *map(common_name, adapter.replacements)]
-    embedding = find_module(tensors, EMBEDDINGS)
-    if not embedding or not find_module(touched, HEADS + EMBEDDINGS) or find_module(tensors, HEADS):
-        return tensors
-    prefix = "language_model." if embedding.startswith("language_model.") else ""
-    return tensors | {f"{prefix}lm_head.weight": tensors[embedding]}
+    for lora in adapter.loras:
+        merger.add(lora)
+    return merger.restacked()
 
 
 class _Merger:
-    def __init__(self, tensors: Tensors, config: dict[str, Any], source: Path) -> None:
-        self.tensors, self._config, self._source = dict(tensors), config, source
-        self._keys: dict[str, list[str]] = {}
-        for key in tensors:
+    def __init__(self, tensors: Tensors, blueprint: Blueprint, adapter: Adapter) -> None:
+        self._blueprint, self._adapter, self._source = blueprint, adapter, adapter.source
+        self._tensors: Tensors = {}
+        self._keys: dict[str, list[str]] = {}  # by common name
+        self._twins: dict[str, list[str]] = {}  # what each key was tied to
+        self._unstacked: set[str] = set()
+        self._insert(tensors)
+
+    def _insert(self, tensors: Tensors) -> None:
+        for key in tensors.keys() - self._tensors.keys():
             self._keys.setdefault(common_name(key), []).append(key)
+        self._tensors |= tensors
+
+    def _find(self, name: str) -> list[str]:
+        """The tensors that an adapter's name may mean."""
+        for spelling in name, self._blueprint.in_model(name):
+            keys = [spelling] if spelling in self._tensors else self._keys.get(common_name(spelling))
+            if keys:
+                return sorted(keys)
+        return []
 
     def _key(self, name: str) -> str:
-        keys = [name] if name in self.tensors else self._keys.get(common_name(name), [])
-        if len(keys) != 1:
+        if len(keys := self._find(name)) != 1:
             found = " and ".join(keys) or "no such tensor"
             raise CheckpointError(f"the adapter {self._source} changes {name}, but the model has {found}")
         return keys[0]
 
     def _misfit(self, tensor: StoredTensor, key: str) -> CheckpointError:
-        shape = list(self.tensors[key].shape)
+        shape = list(self._tensors[key].shape)
         return CheckpointError(f"the adapter {self._source} is for another model: {tensor} does not fit {key} {shape}")
 
-    def replace(self, name: str, tensor: StoredTensor) -> None:
-        key = self._key(name)
-        resizable = leaf(key.rpartition(".")[0]) in HEADS + EMBEDDINGS
-        if tensor.shape[resizable:] != self.tensors[key].shape[resizable:] or tensor.dtype not in FLOAT_DTYPES:
-            raise self._misfit(tensor, key)
-        self.tensors[key] = tensor
+    def untie(self) -> None:
+        """Tied modules are adapted separately, so each needs a tensor of its own."""
+        touched = {common_name(name) for name in self._adapter.changed_keys()}
+        touched |= {common_name(self._blueprint.in_model(name)) for name in self._adapter.changed_keys()}
+        for group in self._blueprint.ties(self._tensors):
+            stored = [key for key in group if key in self._tensors]
+            if stored and touched.intersection(map(common_name, group)):
+                absent = [key for key in group if key not in stored]
+                self._insert(dict.fromkeys(absent, self._tensors[stored[0]]))
+                tied = [stored[0], *absent]
+                self._twins |= {key: [twin for twin in tied if common_name(twin) not in touched] for key in tied}
 
-    def per_expert(self, lora: Lora) -> Iterator[Lora]:
-        """A LoRA on stacked experts, as one for each expert's module if that is how the model holds them."""
-        experts, _, parameter = lora.module.rpartition(".")
-        if not experts.endswith(".experts") or common_name(lora.module) in self._keys:
-            yield lora
+    def replace(self, name: str, tensor: StoredTensor) -> None:
+        parent, _, stack = name.rpartition(".")
+        if stack in EXPERT_STACKS and len(tensor.shape) == 3 and not self._find(name):
+            for key, matrix in experts.unstacked(name, tensor, self._stacking(parent)).items():
+                self.replace(key, matrix)
             return
-        count = lora.a.shape[0] // lora.rank
-        parts = ("gate_proj", "up_proj") if parameter == "gate_up_proj" else (parameter,)
-        if common_name(f"{experts}.{count}.{parts[0]}.weight") in self._keys:
-            raise CheckpointError(f"the adapter {self._source} has {count} experts in {experts}, and the model more")
-        rows = lora.b.shape[0] // len(parts)
-        for index in range(count):
-            expert = _expert_of(lora, index)
-            for position, part in enumerate(parts):
-                yield replace(
-                    expert, module=f"{experts}.{index}.{part}", b=views.narrowed(expert.b, position * rows, rows)
-                )
+        self._unstack_for(name)
+        if self._blueprint.is_new_head(name):
+            self._insert({self._blueprint.in_model(name): tensor})
+            return
+        key = self._key(name)
+        resizable = self._blueprint.has_a_row_for_each_token(key)
+        if tensor.shape[resizable:] != self._tensors[key].shape[resizable:]:
+            raise self._misfit(tensor, key)
+        if (tensor.dtype in FLOAT_DTYPES) != (self._tensors[key].dtype in FLOAT_DTYPES):
+            raise self._misfit(tensor, key)
+        self._tensors[key] = tensor
+        if not parent.endswith(self._adapter.saved_modules):  # PEFT loads it into the parameter that they share
+            self._tensors |= dict.fromkeys(self._twins.get(key, ()), tensor)
 
     def add(self, lora: Lora) -> None:
-        is_stack = common_name(lora.module) in self._keys
-        key = self._key(lora.module if is_stack else f"{lora.module}.weight")
-        base = self.tensors[key]
-        inputs_first = lora.is_embedding or is_conv1d(lora.module, self._config)
-        if is_stack:
-            inputs_first = text_config(self._config).get("model_type") == "gpt_oss"
-        shape = (lora.b.shape[0], lora.a.shape[1])[:: -1 if inputs_first else 1]
-        if base.shape != ((lora.a.shape[0] // lora.rank, *shape) if is_stack else shape):
-            raise self._misfit(lora.b if lora.b.shape[0] not in base.shape else lora.a, key)
+        parent, _, projection = lora.module.rpartition(".")
+        if parent.endswith(".experts") and projection in EXPERT_STACKS:
+            self._add_to_experts(lora, parent, projection)
+            return
+        self._unstack_for(f"{lora.module}.weight")
+        if projection == "gate_up_proj" and not self._find(f"{lora.module}.weight"):
+            for half in _halves(lora, self._stacking(parent.rpartition(".")[0]).interleaved):
+                self._add_to_matrix(half)
+        else:
+            self._add_to_matrix(lora)
+
+    def _stacking(self, module: str) -> experts.Stacking:
+        keys = self._find(f"{module}.down_proj") or self._find(f"{module}.0.down_proj.weight")
+        return self._blueprint.stacking(keys[0].rpartition(".experts.")[0] + ".experts" if keys else module)
+
+    def _add_to_experts(self, lora: Lora, parent: str, projection: str) -> None:
+        """A LoRA on a stack, which the checkpoint may hold as a module for each expert."""
+        count = lora.a.shape[0] // lora.rank
+        if not self._find(lora.module):
+            if self._find(f"{parent}.{count}.down_proj.weight"):
+                raise CheckpointError(f"the adapter {self._source} has {count} experts in {parent}, and the model more")
+            for index in range(count):
+                self.add(replace(_expert_of(lora, index), module=f"{parent}.{index}.{projection}"))
+            return
+        key = self._key(lora.module)
+        base, inputs_first = self._tensors[key], self._stacking(parent).lora_inputs_first
+        self._check(lora, key, (count,), inputs_first)
+        merged = [_merged(views.slab(base, index), _expert_of(lora, index), inputs_first) for index in range(count)]
+        self._tensors[key] = views.stacked(key, merged)
+
+    def _add_to_matrix(self, lora: Lora) -> None:
+        key = self._key(f"{lora.module}.weight")
+        inputs_first = lora.is_embedding or self._blueprint.is_conv1d(key.removesuffix(".weight"))
+        self._check(lora, key, (), inputs_first)
+        self._tensors[key] = _merged(self._tensors[key], lora, inputs_first)
+        if extra := lora.bias:
+            key = self._key(f"{lora.module}.bias")
+            bias = self._tensors[key]
+            self._tensors[key] = _computed(
+                bias, lambda rows: bias.read(rows).float() + lora.scale * extra.read(rows).float()
+            )
+
+    def _check(self, lora: Lora, key: str, experts: tuple[int, ...], inputs_first: bool) -> None:
+        shape, found = (lora.b.shape[0], lora.a.shape[1])[:: -1 if inputs_first else 1], self._tensors[key].shape
+        if found != (*experts, *shape):
+            raise self._misfit(lora.b if lora.b.shape[0] not in found else lora.a, key)
         for vector in lora.magnitude, lora.bias:
             if vector and vector.shape != lora.b.shape[:1]:
                 raise self._misfit(vector, key)
-        if is_stack:
-            experts = [_merged(_slab(base, i), _expert_of(lora, i), inputs_first) for i in range(base.shape[0])]
-            self.tensors[key] = views.stacked(key, experts)
-        else:
-            self.tensors[key] = _merged(base, lora, inputs_first)
-        if extra := lora.bias:
-            key = self._key(f"{lora.module}.bias")
-            bias = self.tensors[key]
-            self.tensors[key] = _computed(
-                bias, lambda rows: bias.read(rows).float() + lora.scale * extra.read(rows).float()
-            )
+
+    def _unstack_for(self, name: str) -> None:
+        """An adapter that was trained on packed experts names each one, though the dense model stacks them."""
+        if not (match := EXPERT_KEY.fullmatch(name)) or self._find(name):
+            return
+        for stack in EXPERT_STACKS:
+            for key in self._find(f"{match['experts']}.{stack}"):
+                parent = key.rpartition(".")[0]
+                self._insert(experts.unstacked(key, self._tensors.pop(key), self._blueprint.stacking(parent)))
+                self._keys[common_name(key)].remove(key)
+                self._unstacked.add(parent)
+
+    def restacked(self) -> Tensors:
+        return experts.stacked(self._tensors, {parent: self._blueprint.stacking(parent) for parent in self._unstacked})
 
 
 def _computed(like: StoredTensor, reader: Callable[[slice], torch.Tensor]) -> StoredTensor:
     return DerivedTensor(like.name, "float32", like.shape, reader)
 
 
-def _slab(stack: StoredTensor, index: int) -> StoredTensor:
-    return DerivedTensor(
-        stack.name, stack.dtype, stack.shape[1:], lambda rows: stack.read(slice(index, index + 1))[0, rows]
-    )
+def _halves(lora: Lora, interleaved: bool) -> Iterator[Lora]:
+    """A LoRA on a fused gate and up projection, as one on each. They share its A."""
+    parent = lora.module.rpartition(".")[0]
+    for position, part in enumerate(FUSED["gate_up_proj"]):
+        b = views.halves(lora.b, interleaved)[position]
+        magnitude, bias = (
+            vector and views.halves(vector, interleaved)[position] for vector in (lora.magnitude, lora.bias)
+        )
+        yield replace(lora, module=f"{parent}.{part}", b=b, magnitude=magnitude, bias=bias)
 
 
 def _expert_of(lora: Lora, index: int) -> Lora:

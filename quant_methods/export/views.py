@@ -14,6 +14,9 @@ from quant_methods.errors import CheckpointError
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.kernels import ops
 from quant_methods.weights.layout import Layout
+from quant_methods.weights.packed import PackedWeight
+
+Tensors = dict[str, StoredTensor]
 
 BLOCK_ELEMENTS = 2**21  # small enough for the allocator to reuse: fresh pages cost more than filling them
 _ROW_MULTIPLE = 128  # a cut here falls between strips, and between EXL3's Hadamard blocks
@@ -34,7 +37,7 @@ class Dequantizer:
 
     def __init__(self, dtype: str, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
-        self._last: tuple[StoredWeight, torch.Tensor] | None = None
+        self._last: tuple[StoredWeight, PackedWeight] | None = None
 
     def __call__(self, weight: StoredWeight, shape: tuple[int, int]) -> StoredTensor:
         """`shape` is the layer's, without any padding that the writer added."""
@@ -43,11 +46,20 @@ class Dequantizer:
     def _read(self, weight: StoredWeight, shape: tuple[int, int], rows: slice) -> torch.Tensor:
         if self._last is None or self._last[0] is not weight:
             self._last = None  # free it before the next is read
-            self._last = weight, weight.load().data.to(self._device)
+            loaded = weight.load()
+            self._last = weight, PackedWeight(loaded.layout, loaded.data.to(self._device))
         start, stop, _ = rows.indices(shape[0])
-        (part,) = weight.layout.parts
-        window = replace(part, out_start=part.out_start + start, out_features=stop - start, in_features=shape[1])
-        return ops.dequantize(self._last[1], Layout.of(window), getattr(torch, self._dtype)).cpu()
+        runs = []
+        for piece in self._last[1].parts:
+            part = piece.part
+            first, last = max(start, 0), min(stop, part.out_features)
+            if first < last:
+                window = replace(
+                    part, out_start=part.out_start + first, out_features=last - first, in_features=shape[1]
+                )
+                runs.append(ops.dequantize(piece.data, Layout.of(window), getattr(torch, self._dtype)).cpu())
+            start, stop = start - part.out_features, stop - part.out_features
+        return runs[0] if len(runs) == 1 else torch.cat(runs)
 
 
 def narrowed(tensor: StoredTensor, start: int, count: int) -> StoredTensor:
@@ -81,6 +93,41 @@ def stacked(name: str, pieces: Sequence[StoredTensor]) -> StoredTensor:
         return DerivedTensor(piece.name, piece.dtype, (1, *piece.shape), lambda _: piece.read()[None])
 
     return concatenated(name, [lifted(piece) for piece in pieces])
+
+
+def slab(stack: StoredTensor, index: int) -> StoredTensor:
+    """One entry of the first axis."""
+    return DerivedTensor(
+        stack.name, stack.dtype, stack.shape[1:], lambda rows: stack.read(slice(index, index + 1))[0, rows]
+    )
+
+
+def transposed_slabs(stack: StoredTensor) -> StoredTensor:
+    count, rows, columns = stack.shape
+    return DerivedTensor(stack.name, stack.dtype, (count, columns, rows), lambda run: stack.read(run).mT.contiguous())
+
+
+def halves(tensor: StoredTensor, interleaved: bool = False) -> list[StoredTensor]:
+    """The first and the second half of the rows, or the even and the odd ones."""
+    count = tensor.shape[0] // 2
+    if not interleaved:
+        return [narrowed(tensor, 0, count), narrowed(tensor, count, tensor.shape[0] - count)]
+
+    def read(parity: int, rows: slice) -> torch.Tensor:
+        start, stop, _ = rows.indices(count)
+        return tensor.read(slice(2 * start, 2 * stop))[parity::2].contiguous()
+
+    shape = (count, *tensor.shape[1:])
+    return [DerivedTensor(tensor.name, tensor.dtype, shape, partial(read, parity)) for parity in (0, 1)]
+
+
+def interleaved(name: str, even: StoredTensor, odd: StoredTensor) -> StoredTensor:
+    if even.shape != odd.shape:
+        raise CheckpointError(f"{even} and {odd} do not fit together as {name}")
+    joined = concatenated(name, [even, odd])
+    return DerivedTensor(
+        name, joined.dtype, joined.shape, lambda rows: torch.stack(joined.read().chunk(2), 1).flatten(0, 1)[rows]
+    )
 
 
 def converted(tensor: StoredTensor, dtype: str, computed: bool) -> StoredTensor:

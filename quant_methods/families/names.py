@@ -9,6 +9,7 @@ HEAD = "lm_head"
 HEADS = (HEAD, "embed_out", "proj_out")
 EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "shared")
 POSITION_EMBEDDINGS = ("wpe", "embed_positions", "position_embeddings")
+POOLER = "pooler"  # of an encoder. Some of its classes have none, and nor has GGUF
 ROUTERS = ("gate", "router", "shared_expert_gate")
 # A pattern for the keys of towers, and of what joins them to the language model.
 MULTIMODAL_MODULES = r"(^|\.)\w*(vision|visual|audio|multi_modal|projector|connector|image_tower|video_tower)\w*\."
@@ -17,6 +18,7 @@ MULTIMODAL_MODULES = r"(^|\.)\w*(vision|visual|audio|multi_modal|projector|conne
 EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 NUMBERED_PROJECTIONS = ("w1", "w3", "w2")
 EXPERT_NAMINGS = (EXPERT_PROJECTIONS, NUMBERED_PROJECTIONS)
+EXPERT_STACKS = ("gate_up_proj", "up_proj", "down_proj")  # a model holds one of the first two, and the last
 EXPERT_KEY = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<projection>\w+)\.(?P<kind>\w+)")
 MIXTRAL_NAMES = {**dict(zip(NUMBERED_PROJECTIONS, EXPERT_PROJECTIONS, strict=True)), "block_sparse_moe": "mlp"}
 

@@ -20,6 +20,7 @@ class Storage:
     numbered_experts: bool = False  # an expert's projections are `names.NUMBERED_PROJECTIONS`
     stacked_experts: bool = False  # transformers reads all of a layer's experts from one tensor, and no other way
     inputs_first: bool = False  # the model's stacks are [experts, in, out], not [experts, out, in]
+    lora_inputs_first: bool = False  # and it tells PEFT so, which else takes their last axis for the inputs
     interleaved_gate: bool = False  # the outputs of an expert's gate and up alternate
     conv1d: bool = False  # its linear layers are `Conv1D`, which holds [in, out]
     plain_in_mlx: bool = False  # mlx-lm renames, stacks, transposes or shifts the tensors of many others
@@ -43,7 +44,7 @@ STORAGE = {
     **dict.fromkeys(("gemma4_text", "qwen3_vl_moe_text"), _STACKED),
     **dict.fromkeys(("granitemoe", "granitemoeshared", "granitemoehybrid"), _STACKED),
     "llama4_text": replace(_STACKED, inputs_first=True),
-    "gpt_oss": replace(_STACKED, inputs_first=True, interleaved_gate=True),
+    "gpt_oss": replace(_STACKED, inputs_first=True, lora_inputs_first=True, interleaved_gate=True),
     **dict.fromkeys(
         ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"), Storage(conv1d=True)
     ),

@@ -1,0 +1,41 @@
+"""Any checkpoint as a dense one, checked against the model's class wherever transformers has that."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from quant_methods.checkpoint.contents import Checkpoint
+from quant_methods.export import completeness, dense
+from quant_methods.export.adapter import Adapter
+from quant_methods.export.blueprint import Blueprint
+from quant_methods.families.storage import storage_of
+
+logger = logging.getLogger(__name__)
+
+
+def dense_checkpoint(
+    checkpoint: Checkpoint, dtype: str | None = None, adapter: Adapter | None = None, device: str = "cpu"
+) -> Checkpoint:
+    """`quant_methods.export.dense.dense_checkpoint`, with the best blueprint at hand."""
+    return dense.dense_checkpoint(checkpoint, dtype, adapter, device, _blueprint(checkpoint, adapter))
+
+
+def _blueprint(checkpoint: Checkpoint, adapter: Adapter | None) -> Blueprint | None:
+    config = checkpoint.config
+    if "model_type" not in config or (_is_plain(config) and not (adapter and adapter.brings_a_head)):
+        return None  # importing transformers takes seconds
+    try:
+        from qx.transformers.blueprint import model_blueprint
+
+        return model_blueprint(checkpoint, adapter)
+    except ImportError as error:  # of transformers, or of what it needs for this model
+        logger.warning("qx: warning: the result is not checked against its model class: %s", str(error).strip())
+        return None
+
+
+def _is_plain(config: dict[str, Any]) -> bool:
+    """Whether qx's own tables know all of its modules."""
+    storage = storage_of(config)
+    is_listed = "text_config" not in config and (storage.fused is not None or storage.conv1d)
+    return is_listed and completeness.is_known(config)
