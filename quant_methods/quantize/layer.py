@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from quant_methods.errors import CheckpointError
+from quant_methods.families.names import HEAD
 from quant_methods.formats.exl3 import MULTIPLIERS, exl3_tensors
 from quant_methods.quantize.awq import round_clipped
 from quant_methods.quantize.exl3 import quantize_exl3
 from quant_methods.quantize.gptq import quantize_gptq
 from quant_methods.quantize.hessian import DAMPING, Hessian, output_error
-from quant_methods.quantize.layouts import HEAD, Scheme, module_tensors
+from quant_methods.quantize.layouts import Scheme, module_tensors
 from quant_methods.quantize.recipe import Recipe
 from quant_methods.quantize.rtn import round_to_nearest
 from quant_methods.weights.matrices import round_up

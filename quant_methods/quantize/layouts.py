@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from quant_methods.checkpoint.tensors import StoredTensor, from_bits
-from quant_methods.export.architecture import EMBEDDINGS, leaf
 from quant_methods.export.writer import CheckpointWriter
+from quant_methods.families.names import EMBEDDINGS, HEAD, POSITION_EMBEDDINGS, leaf
 from quant_methods.formats.awq import awq_tensors
 from quant_methods.formats.bits import pack_stream
 from quant_methods.formats.gptq import gptq_tensors
@@ -22,7 +22,6 @@ GPTQ_FORMATS = {"gptq": "gptq", "gptq-v2": "gptq_v2"}
 AWQ_VERSIONS = {"awq": "gemm", "awq-gemv": "gemv", "awq-gemv-fast": "gemv_fast"}
 COMPRESSED_TENSORS = "compressed-tensors"
 SIDE_FILES = {"gptq": "quantize_config.json", "exl3": "quantization_config.json"}
-HEAD = "lm_head"
 
 
 class Scheme(NamedTuple):
@@ -90,7 +89,7 @@ def _pack_quantized(rounded: Rounded, groups: Tensor, scheme: Scheme) -> dict[st
 def dense_layers(tensors: Mapping[str, StoredTensor]) -> list[str]:
     """The modules among dense tensors that a reader might take for quantized linear layers."""
     names = (key.removesuffix(".weight") for key, t in tensors.items() if key.endswith(".weight") and len(t.shape) == 2)
-    return [name for name in names if leaf(name) not in (*EMBEDDINGS, "wpe")]
+    return [name for name in names if leaf(name) not in EMBEDDINGS + POSITION_EMBEDDINGS]
 
 
 def quantization_config(format: str, schemes: Mapping[str, Scheme], dense: Sequence[str]) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from quant_methods.quantize.layouts import AWQ_VERSIONS, GPTQ_FORMATS, HEAD, Scheme, obstacle
+from quant_methods.families.names import HEAD
+from quant_methods.quantize.layouts import AWQ_VERSIONS, GPTQ_FORMATS, Scheme, obstacle
 from quant_methods.weights.matrices import CODEBOOKS
 
 FORMATS = ("exl3", *GPTQ_FORMATS, *AWQ_VERSIONS)
@@ -82,6 +83,12 @@ class Recipe:
     def exl3_codebook(self) -> str:
         return self.codebook or "mul1"
 
+    def holds(self, shape: tuple[int, int]) -> bool:
+        """Whether to quantize a matrix [out, in]. With a `group_size`, one that does not fit is an error instead."""
+        if self.format == "exl3" or self.group_size:
+            return True
+        return obstacle(self.format, shape, Scheme(int(self.bits), GROUP_SIZES[-1], False, False)) is None
+
     def schemes(self, blocks: Sequence[Shapes], head: tuple[int, int] | None, tied: bool) -> dict[str, Scheme]:
         """For each matrix [out, in] of each block, and for the head if it is to be quantized."""
         shapes = {name: shape for block in blocks for name, shape in block.items()}
@@ -112,7 +119,7 @@ def _spread_bits(blocks: Sequence[Shapes], average: float) -> dict[str, int]:
     groups: dict[tuple[bool, int, int, bool], list[str]] = {}
     for index, block in enumerate(blocks):
         for name in block:
-            is_attention = "att" in name.split(".")[-2]
+            is_attention = "att" in name.rpartition(".")[0].lower()
             depth = min(index, len(blocks) - 1 - index)
             groups.setdefault((not is_attention, depth, index, "down" not in name), []).append(name)
     for _, names in sorted(groups.items()):

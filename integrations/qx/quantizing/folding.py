@@ -48,7 +48,9 @@ def fold_scales(
     """Rescale the block and its Hessians in place. Returns the tensors that changed and are to stay dense."""
     names = {layer: name for name, layer in layers.items()}
     changed = {}
-    for fold in list(_find_folds(block, call, skeleton.model.config.get_text_config())):
+    for fold in list(_find_folds(block, call)):
+        if not all(map(skeleton.may_change, (fold.maker, *fold.readers))):
+            continue
         seen = [(matrix(reader), hessians[names[reader]]) for reader in fold.readers if names.get(reader) in hessians]
         if not seen:
             continue
@@ -74,27 +76,30 @@ def _as_stored(skeleton: Skeleton, module: nn.Module, name: str, values: Tensor)
     return values.to(getattr(torch, skeleton.tensors[skeleton.key(module, name)].dtype), copy=True)
 
 
-def _find_folds(block: nn.Module, call: Call, config: Any) -> Iterator[Fold]:
+def _find_folds(block: nn.Module, call: Call) -> Iterator[Fold]:
     mixtures = [module for module in block.modules() if isinstance(module, SplitExperts)]
     routed = {layer for mixture in mixtures for layer in mixture.modules()}
-    weighted = [m for m in block.modules() if m not in routed and isinstance(getattr(m, "weight", None), Tensor)]
+    weighted = [m for m in block.modules() if m not in routed and isinstance(getattr(m, "weight", None), nn.Parameter)]
     calls: dict[Any, tuple[Any, Any]] = {}  # in the order of running
     with watching({m: m for m in weighted + mixtures}, lambda module, x, y: calls.update({module: (x, y)})):
         before = call.probe()
 
+    linear = [module for module in calls if module in weighted and module.weight.dim() == 2]
+    device = before[0].device
+
     def holds(fold: Fold) -> bool:
         generator = torch.Generator().manual_seed(0)
-        scales = 2.0 ** torch.randint(-2, 3, (int(fold.sources.max()) + 1,), generator=generator).to(before.device)
-        kept, pairs = fold.maker.weight.clone(), []
+        scales = 2.0 ** torch.randint(-2, 3, (int(fold.sources.max()) + 1,), generator=generator).to(device)
+        kept, latest = fold.maker.weight.clone(), {}
         fold.apply(scales)
-        with watching({m: m for m in fold.readers if m in calls}, lambda m, x, y: pairs.append((calls[m][1], y))):
-            pairs.append((before, call.probe()))
+        # A layer that only ranks tokens can change and leave this row's results as they were.
+        with watching({m: m for m in linear if m is not fold.maker}, lambda m, x, y: latest.update({m: y})):
+            pairs = list(zip(before, call.probe(), strict=True))
         fold.apply(1 / scales)
         fold.maker.weight.copy_(kept)
-        firsts = ((tree_leaves(old)[0], tree_leaves(new)[0]) for old, new in pairs)
-        return all(((new - old).norm(dim=-1) <= TOLERANCE * old.norm(dim=-1)).all() for old, new in firsts)
+        pairs += [(tree_leaves(calls[module][1])[0], tree_leaves(y)[0]) for module, y in latest.items()]
+        return all(_is_close(new, old) for old, new in pairs)
 
-    linear = [module for module in calls if module in weighted and module.weight.dim() == 2]
     unfed = set(linear)
     for norm in (module for module in calls if module in weighted and module.weight.dim() == 1):
         fed = [module for module, (x, _) in calls.items() if _is_view(x, calls[norm][1])]
@@ -104,22 +109,22 @@ def _find_folds(block: nn.Module, call: Call, config: Any) -> Iterator[Fold]:
             layer for module in fed if module in mixtures for layers in _experts(module) for layer in layers[:-1]
         ]
         if readers and all(matrix(reader).shape[1] == len(norm.weight) for reader in readers):
-            channels = torch.arange(len(norm.weight), device=before.device)
+            channels = torch.arange(len(norm.weight), device=device)
             yield from _first(filter(holds, (Fold(norm, readers, channels, offset) for offset in (0, 1))))
 
     for position, reader in enumerate(linear):
         if reader in unfed:
             options = (
-                Fold(maker, [reader], sources.to(before.device))
+                Fold(maker, [reader], sources.to(device))
                 for maker in linear[max(0, position - 2) : position][::-1]
-                for sources in _source_maps(matrix(reader).shape[1], config)
+                for sources in _source_maps(matrix(reader).shape[1], _head_shapes(block))
                 if sources.max() < len(matrix(maker))
             )
             yield from _first(filter(holds, options))
 
     # A trial would prove nothing about an expert that its row does not reach, so only the usual gate is folded.
     for *_, up, down in (layers for mixture in mixtures if mixture.activation for layers in _experts(mixture)):
-        yield Fold(up, [down], torch.arange(down.in_features, device=before.device))
+        yield Fold(up, [down], torch.arange(down.in_features, device=device))
 
 
 def _first(folds: Iterator[Fold]) -> list[Fold]:
@@ -134,10 +139,27 @@ def _is_view(x: Any, of: Any) -> bool:
     return torch.is_tensor(x) and torch.is_tensor(of) and x.data_ptr() == of.data_ptr()
 
 
-def _source_maps(width: int, config: Any) -> Iterator[Tensor]:
+def _is_close(new: Tensor, old: Tensor) -> bool:
+    if new.shape != old.shape or not old.is_floating_point():
+        return torch.equal(new, old)
+    new, old = (tensor.masked_fill(old.isinf() & (new == old), 0) for tensor in (new, old))  # a mask
+    return bool(((new - old).norm(dim=-1) <= TOLERANCE * old.norm(dim=-1)).all())
+
+
+def _head_shapes(block: nn.Module) -> set[tuple[int, int]]:
+    """The size of a value head, and the query heads that share it. Blocks of one model may differ in both."""
+    shapes = set()
+    for module in block.modules():
+        size = getattr(module, "v_head_dim", None) or getattr(module, "head_dim", None)
+        sharers = getattr(module, "num_key_value_groups", None)
+        if type(size) is type(sharers) is int and sharers > 1:
+            shapes.add((size, sharers))
+    return shapes
+
+
+def _source_maps(width: int, head_shapes: set[tuple[int, int]]) -> Iterator[Tensor]:
     """Each input from a channel of its own, or from the value head that its group of query heads shares."""
     yield torch.arange(width)
-    heads = getattr(config, "num_attention_heads", 1)
-    shared = getattr(config, "num_key_value_heads", None) or heads
-    if shared < heads and width % heads == heads % shared == 0:
-        yield torch.arange(width // heads * shared).view(shared, 1, -1).expand(-1, heads // shared, -1).flatten()
+    for size, sharers in sorted(head_shapes):
+        if width % (size * sharers) == 0:
+            yield torch.arange(width // sharers).view(-1, 1, size).expand(-1, sharers, -1).flatten()

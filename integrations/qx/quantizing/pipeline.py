@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import asdict
@@ -16,23 +17,29 @@ import torch
 from torch import Tensor, nn
 
 from quant_methods.checkpoint import find_checkpoint, open_checkpoint
+from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
-from quant_methods.export.dense import dense_checkpoint, read_adapter, write_tensors
+from quant_methods.export.dense import read_adapter, write_tensors
+from quant_methods.export.side_files import adapter_to_merge
 from quant_methods.export.views import row_runs
 from quant_methods.export.writer import MAX_SHARD_SIZE, CheckpointWriter
-from quant_methods.quantize.hessian import Hessian
+from quant_methods.families.names import HEAD
 from quant_methods.quantize.layer import LayerReport, exl3_config, quantize_layer
-from quant_methods.quantize.layouts import HEAD, dense_layers, publish, quantization_config
+from quant_methods.quantize.layouts import dense_layers, publish, quantization_config
 from quant_methods.quantize.recipe import Recipe
 from quant_methods.quantize.rtn import require_finite
 from quant_methods.quantize.trellis import load_kernel
-from qx.quantizing.calibration import Call, gather_hessians, walk
-from qx.quantizing.evaluation import load_model
+from qx.exporting import dense_checkpoint
+from qx.quantizing.calibration import Call, Walk, gather_hessians, input_hessian
 from qx.quantizing.folding import fold_scales
 from qx.quantizing.skeleton import Layers, Skeleton, matrix
 from qx.quantizing.text import rows_from_file, sample_rows
 from qx.side_files import save_side_files
+from qx.transformers import QxConfig
+from qx.transformers.meta import config_class
 from qx.transformers.tokenizer import load_tokenizer
+
+logger = logging.getLogger(__name__)
 
 LARGEST_IN_FLOAT32 = 2**30  # parameters of a model that writes its text so, as many CPUs are slow at 16 bits
 
@@ -64,18 +71,37 @@ def quantize(
     if recipe.format == "exl3":
         load_kernel()
     location, gguf_file = find_checkpoint(model, gguf_file, revision=revision)
-    where: dict[str, Any] = {"gguf_file": gguf_file, "revision": revision}
-    source = open_checkpoint(location.root, **where)
-    lora = read_adapter(adapter, source.config) if adapter else None
+    config = preview_checkpoint(location, gguf_file).config  # what can be refused is, before any download
+    config_class(config)
+    adapter = adapter_to_merge(location, gguf_file, adapter)
+    lora = read_adapter(adapter, config) if adapter else None
+    if isinstance(calibration, str | Path) and str(calibration) != "-":
+        Path(calibration).stat()
+    source = open_checkpoint(location, gguf_file)
     dense = dense_checkpoint(source, None, lora, device)
     job = _Job(Skeleton(dense, device), recipe, progress)
-    tokenizer = cache(lambda: load_tokenizer(location.root, **where))
+    tokenizer = cache(lambda: load_tokenizer(location, gguf_file=gguf_file))
     count, length = job.calibration_shape()
+    calibrates = recipe.algorithm != "rtn" and job.skeleton.reads_text
+    if recipe.algorithm != "rtn" and not calibrates:
+        logger.warning("qx: warning: the model does not read text, so its layers are rounded without calibration")
+        calibration = None
     if isinstance(calibration, str | Path):
         calibration = rows_from_file(Path(calibration), tokenizer(), count, length, recipe.seed)
     if calibration is not None:
         job.check_rows(calibration)
     digest = None if calibration is None else hashlib.sha256(repr(calibration.tolist()).encode()).hexdigest()
+
+    def default_rows() -> Tensor:
+        skeleton = job.skeleton
+        if not skeleton.writes_text:
+            logger.warning("qx: warning: the model writes no text, so random tokens are used: --calibration is better")
+            vocabulary = min(len(tokenizer()), job.vocabulary)
+            return torch.randint(vocabulary, (count, length), generator=torch.Generator().manual_seed(recipe.seed))
+        dtype = torch.float32 if skeleton.model.num_parameters() < LARGEST_IN_FLOAT32 else "auto"
+        options = {"quantization_config": QxConfig(), "gguf_file": gguf_file, "dtype": dtype, "device_map": device}
+        author = type(skeleton.model).from_pretrained(location, **options)
+        return sample_rows(author, tokenizer(), count, length, recipe.seed, on_token)
 
     def on_token(done: int, total: int) -> None:
         progress("writing calibration text", done, total, None)
@@ -88,14 +114,13 @@ def quantize(
         force=force,
         max_shard_size=max_shard_size,
     ) as writer:
+        if writer.is_finished:  # an earlier run was stopped as it tidied up
+            return [LayerReport(*fields) for fields in writer.result]
         save_side_files(writer, source, location, gguf_file, lora)
         job.check_weights()
-        if calibration is None and recipe.algorithm != "rtn":
+        if calibration is None and calibrates:
             if not (saved := writer.work_folder / "rows.pt").exists():
-                small = job.skeleton.model.num_parameters() < LARGEST_IN_FLOAT32
-                author = load_model(location.root, torch.float32 if small else "auto", device, **where)
-                _save(sample_rows(author, tokenizer(), count, length, recipe.seed, on_token), saved)
-                del author
+                _save(default_rows(), saved)
             calibration = torch.load(saved)
         job.run(calibration, writer)
         job.commit(dense.config, writer)
@@ -113,20 +138,35 @@ class _Job:
         self.skeleton, self.recipe, self.progress = skeleton, recipe, progress
         self.reports: list[LayerReport] = []
         self._keys: list[str] = []  # written so far
-        self.stages = [skeleton.layers(block) for block in skeleton.blocks]
-        shapes = [{name: _shape(layer) for name, layer in layers.items()} for layers in self.stages]
+        self.stages = self._layers_of_blocks()
+        shapes = [{name: _shape(layer) for name, layer in layers.items()} for layers in self.stages.values()]
         self.schemes = recipe.schemes(shapes, _shape(skeleton.head) if skeleton.head else None, skeleton.is_tied)
-        self.roots = list(skeleton.blocks)
+        replaced = {f"{name}.weight" for name in self.schemes}
         if skeleton.head and HEAD in self.schemes:
-            self.stages.append({HEAD: skeleton.head})
-            self.roots.append(skeleton.head)
-        self.shapes = {name: _shape(layer) for layers in self.stages for name, layer in layers.items()}
+            self.stages[skeleton.head] = {HEAD: skeleton.head}
+            replaced |= set() if skeleton.is_tied else {skeleton.key(skeleton.head)}
+        self.shapes = {name: _shape(layer) for layers in self.stages.values() for name, layer in layers.items()}
         self.sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
-        self.kept = {k: t for k, t in skeleton.tensors.items() if k.removesuffix(".weight") not in self.schemes}
+        self.kept = {key: tensor for key, tensor in skeleton.tensors.items() if key not in replaced}
+        self.vocabulary: int = skeleton.model.config.get_text_config(decoder=True).vocab_size
+
+    def _layers_of_blocks(self) -> dict[nn.Module, Layers]:
+        found = {block: self.skeleton.layers(block) for block in self.skeleton.blocks}
+        shapes = {name: _shape(layer) for layers in found.values() for name, layer in layers.items()}
+        if not shapes:
+            raise ValueError(f"{type(self.skeleton.model).__name__} has no linear layer that qx can quantize")
+        odd = {name for name, shape in shapes.items() if not self.recipe.holds(shape)}
+        if not odd or len(odd) == len(shapes):  # `schemes` then says why none fits
+            return found
+        message = "qx: warning: %d layers stay dense, as %s has no room for their shapes, such as %s %s"
+        logger.warning(message, len(odd), self.recipe.format, min(odd), list(shapes[min(odd)]))
+        return {block: {n: layer for n, layer in layers.items() if n not in odd} for block, layers in found.items()}
 
     def calibration_shape(self) -> tuple[int, int]:
-        config, length = self.skeleton.model.config.get_text_config(), self.recipe.row_length
-        length = min(length, getattr(config, "max_position_embeddings", None) or length)
+        config, length = self.skeleton.model.config.get_text_config(decoder=True), self.recipe.row_length
+        positions = getattr(config, "max_position_embeddings", None) or 0
+        if positions > 0:  # some encoders count from past their padding token
+            length = min(length, positions if self.skeleton.writes_text else max(positions - 2, 3))
         return self.recipe.rows or max(32, 8 * max(width for _, width in self.shapes.values()) // length), length
 
     def estimate_size(self) -> int:
@@ -134,7 +174,7 @@ class _Job:
         return packed + sum(tensor.nbytes for tensor in self.kept.values())
 
     def check_rows(self, rows: Tensor) -> None:
-        vocabulary = self.skeleton.model.config.get_text_config().vocab_size
+        vocabulary = self.vocabulary
         if (
             rows.dim() != 2
             or rows.dtype != torch.int64
@@ -151,41 +191,42 @@ class _Job:
                     require_finite(tensor.read(rows), key)
 
     def run(self, rows: Tensor | None, writer: CheckpointWriter) -> None:
-        saved, finished, output = writer.work_folder / "state.pt", 0, None
+        if rows is None:
+            self._run_stages(None, writer)
+            return
+        walk = Walk(self.skeleton, rows)
+        with walk.started():
+            self._run_stages(walk, writer)
+
+    def _run_stages(self, walk: Walk | None, writer: CheckpointWriter) -> None:
+        visits = [root for root in walk.visits if root in self.stages] if walk else []
+        roots = [*visits, *(root for root in self.stages if root not in visits)]  # text never reaches the others
+        saved, finished, results = writer.work_folder / "state.pt", 0, walk.results if walk else []
         if saved.exists():
             state = torch.load(saved, map_location=self.skeleton.device)
             if all(key in writer for key in state["keys"]):
-                finished, output, self._keys = state["finished"], state["output"], state["keys"]
+                finished, results[:], self._keys = state["finished"], state["results"], state["keys"]
                 self.reports = [LayerReport(*fields) for fields in state["reports"]]
         self._report(None)
 
-        def stage(index: int, call: Call | None = None, seen: Hessian | None = None) -> Any:
-            nonlocal output
-            if index >= finished:  # the blocks before pass on the last one's saved output
-                with self.skeleton.filled(self.roots[index]):
-                    tensors = self._quantize(self.roots[index], self.stages[index], call, seen)
-                    output = call.output() if call else output
-                writer.add({key: tensor for key, tensor in tensors.items() if key not in writer})
-                self._keys = [*self._keys, *tensors]
-                reports = [tuple(report) for report in self.reports]
-                _save({"finished": index + 1, "output": output, "keys": self._keys, "reports": reports}, saved)
-            return output
+        for position, root in list(enumerate(roots))[finished:]:
+            call = walk.call(position) if walk and position < len(visits) else None
+            with self.skeleton.filled(root):
+                is_first_visit = root not in roots[:position]
+                tensors = self._quantize(root, self.stages[root], call) if is_first_visit else {}
+                if call and position + 1 < len(visits):
+                    results.append(list(call.results()))
+            del call
+            writer.add({key: tensor for key, tensor in tensors.items() if key not in writer})
+            self._keys = [*self._keys, *tensors]
+            reports = [tuple(report) for report in self.reports]
+            _save({"finished": position + 1, "results": results, "keys": self._keys, "reports": reports}, saved)
 
-        def on_head(hidden: Tensor) -> None:
-            if HEAD in self.schemes:
-                seen = Hessian(hidden.shape[-1], hidden.device)
-                seen.add(hidden)
-                stage(len(self.stages) - 1, seen=seen)
-
-        if rows is None:
-            for index in range(len(self.stages)):
-                stage(index)
-        else:
-            walk(self.skeleton, rows, stage, on_head)
-
-    def _quantize(self, root: nn.Module, layers: Layers, call: Call | None, seen: Hessian | None) -> dict[str, Tensor]:
+    def _quantize(self, root: nn.Module, layers: Layers, call: Call | None) -> dict[str, Tensor]:
         """Leaves the layers holding their quantized weights, and returns the tensors to write."""
-        hessians = gather_hessians(layers, call) if call else {HEAD: seen} if seen else {}
+        hessians = {}
+        if call:
+            hessians = {HEAD: input_hessian(call)} if root is self.skeleton.head else gather_hessians(layers, call)
         tensors = {}
         if call and layers and self.recipe.algorithm == "awq":
             tensors = fold_scales(self.skeleton, root, call, layers, hessians, self.schemes[next(iter(layers))])
@@ -205,16 +246,15 @@ class _Job:
         self.progress("quantizing", sum(self.sizes[r.name] for r in self.reports), sum(self.sizes.values()), layer)
 
     def commit(self, dense_config: dict[str, Any], writer: CheckpointWriter) -> None:
-        if missed := self.schemes.keys() - {report.name for report in self.reports}:
-            raise ValueError(f"the model never ran the block of {min(missed)}, so only the method rtn applies")
         write_tensors(self.kept, writer, lambda done, total: None)
         config = copy.deepcopy(dense_config)
         if HEAD in self.schemes:
-            config["tie_word_embeddings"] = config.get("text_config", config)["tie_word_embeddings"] = False
+            config["tie_word_embeddings"] = (config.get("text_config") or config)["tie_word_embeddings"] = False
         if self.recipe.format == "exl3":
             settings = exl3_config(self.recipe, self.schemes, self.shapes)
         else:
             settings = quantization_config(self.recipe.format, self.schemes, dense_layers(self.kept))
+        writer.result = [list(report) for report in self.reports]
         publish(writer, config, settings)
 
 

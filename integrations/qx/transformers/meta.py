@@ -36,10 +36,10 @@ def named_class(config: dict[str, Any]) -> type[PreTrainedModel] | None:
 
 def class_for_task(config: dict[str, Any], task: str) -> type[PreTrainedModel] | None:
     """`task` is the middle of the name of one of transformers' `MODEL_FOR_*_MAPPING`."""
-    return getattr(transformers, f"MODEL_FOR_{task}_MAPPING").get(_config_class(config), None)
+    return getattr(transformers, f"MODEL_FOR_{task}_MAPPING").get(config_class(config), None)
 
 
-def _config_class(config: dict[str, Any]) -> Any:
+def config_class(config: dict[str, Any]) -> Any:
     if (model_type := str(config.get("model_type"))) not in CONFIG_MAPPING:
         raise CheckpointError(f"transformers does not know the model_type {model_type!r} of config.json")
     return CONFIG_MAPPING[model_type]
@@ -49,7 +49,7 @@ def fitting_model(config: dict[str, Any], keys: Collection[str]) -> MetaModel:
     """Of the class that the config names, or else of the one that has the most use for these tensors."""
     if named := named_class(config):
         return MetaModel(named, config)
-    base = transformers.MODEL_MAPPING.get(_config_class(config), None)
+    base = transformers.MODEL_MAPPING.get(config_class(config), None)
     classes = [*(class_for_task(config, task) for task in _USUAL_TASKS), *(base if type(base) is tuple else [base])]
     models = [MetaModel(found, config) for found in dict.fromkeys(classes) if found]
     if not models:
@@ -64,9 +64,9 @@ def fitting_model(config: dict[str, Any], keys: Collection[str]) -> MetaModel:
 
 class MetaModel:
     def __init__(self, model_class: Any, config: dict[str, Any]) -> None:
-        config_class = _config_class(config)
+        own_class = config_class(config)
         try:
-            own = config_class.from_dict(without_quantization(config))
+            own = own_class.from_dict(without_quantization(config))
             if model_class.config_class is own.sub_configs.get("text_config") and model_class.config_class:
                 own = own.text_config
             with torch.device("meta"):
