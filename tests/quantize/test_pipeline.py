@@ -40,7 +40,7 @@ def weights(folder):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["gpt2", *map(slow, ["llama", "gemma3_text", "phi3", "bloom", "mixtral", "qwen3_moe"])]
+    "model_type", ["gpt2", *map(slow, ["llama", "gemma3_text", "phi3", "bloom", "mixtral", "qwen3_moe", "gpt_oss"])]
 )
 def test_calibration_beats_rounding_to_nearest(tiny, model_type, rows, tmp_path):
     source = tiny(model_type)
@@ -84,10 +84,10 @@ def test_awq_finds_every_fold_and_none_changes_the_block(tiny, model_type, count
     folds, find, fold = [], folding._find_folds, pipeline.fold_scales
 
     def checked(skeleton, block, call, *others):
-        folds.append(len(list(find(block, call, skeleton.model.config))))
-        before = call.probe()
+        folds.append(len(list(find(block, call))))
+        before = call.probe()[0]
         changed = fold(skeleton, block, call, *others)
-        assert (call.probe() - before).norm(dim=-1).median() < 5e-3 * before.norm(dim=-1).median()  # bfloat16 biases
+        assert (call.probe()[0] - before).norm(dim=-1).median() < 5e-3 * before.norm(dim=-1).median()  # bfloat16 biases
         return changed
 
     monkeypatch.setattr(pipeline, "fold_scales", checked)
@@ -240,11 +240,6 @@ def test_a_weight_that_is_not_finite_is_named(tiny, key, tmp_path):
     with pytest.raises(CheckpointError, match=f"{key} holds NaN"):
         quantize(source, tmp_path / "out", Recipe("exl3"))
     assert list(tmp_path.iterdir()) == [source]
-
-
-def test_experts_that_no_format_holds_are_refused(tiny, tmp_path):
-    with pytest.raises(CheckpointError, match="GptOssExperts"):
-        quantize(tiny("gpt_oss"), tmp_path / "out", Recipe("gptq", method="rtn"))
 
 
 @pytest.mark.parametrize(

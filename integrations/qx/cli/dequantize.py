@@ -24,9 +24,10 @@ def run(args: argparse.Namespace) -> None:
     location, gguf_file = find_checkpoint(args.model, args.gguf_file, revision=args.revision)
     source = open_checkpoint(location.root, gguf_file, revision=args.revision)
 
-    from quant_methods.export.dense import dense_checkpoint, read_adapter, write_tensors
+    from quant_methods.export.dense import read_adapter, write_tensors
     from quant_methods.export.side_files import adapter_to_merge
     from quant_methods.export.writer import CheckpointWriter
+    from qx.exporting import dense_checkpoint
     from qx.side_files import save_side_files
 
     adapter_path = adapter_to_merge(location, gguf_file, args.adapter)

@@ -1,0 +1,153 @@
+"""What `qx quantize` and `qx dequantize` must do for a tiny model of any type. Stock transformers is the judge."""
+
+import argparse
+from functools import cached_property
+from unittest.mock import patch
+
+import peft
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from qx import QxConfig
+from qx.cli import dequantize as command
+from qx.quantizing import Recipe, calibration, pipeline, quantize
+from qx.transformers.experts import is_stacked, stacked_names
+from qx.transformers.modules import PackedModule
+from tests.corpus import relative_error
+
+ROWS = torch.randint(3, 190, (6, 48), generator=torch.Generator().manual_seed(2))
+
+
+def usual_error(found, wanted):
+    """Of the median token, since a router may choose other experts for a few."""
+    return float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median())
+
+
+class Conversions:
+    def __init__(self, tiny, folder):
+        self.tiny, self.folder = tiny, folder
+        self.dense = folder / "dense"
+        tiny.build(self.dense)
+        self.wanted = tiny.run(self.stock(self.dense))
+
+    def stock(self, folder):
+        model, report = self.tiny.auto_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+        assert not any(report.values()), report
+        return model
+
+    def packed(self, folder):
+        return self.tiny.auto_class.from_pretrained(folder, dtype=torch.float32, quantization_config=QxConfig())
+
+    def dequantized(self, source, name, *options):
+        """Stock transformers' output on the result. A refusal is raised."""
+        dequantize(source, self.folder / name, "--dtype", "float32", *options)
+        return self.tiny.run(self.stock(self.folder / name))
+
+    @cached_property
+    def rounded(self):
+        quantize(self.dense, self.folder / "rounded", Recipe("gptq", 8, "rtn"))
+        return self.folder / "rounded"
+
+    def round_trip(self):
+        found = self.dequantized(self.rounded, "plain")
+        assert 0 < usual_error(found, self.wanted) < 0.06
+        assert relative_error(self.tiny.run(self.packed(self.rounded)), found) < 1e-4
+
+    def adapter_on_packed(self):
+        model = self.packed(self.rounded)
+        names = [name for name, m in model.named_modules() if isinstance(m, PackedModule) and _takes_lora(name, m)]
+        self._merge(model, self.rounded, "on-packed", target_modules=names)
+
+    def adapter_on_dense(self):
+        """On every linear layer and stack, and with a trained copy of a norm. It is merged into both checkpoints."""
+        model = self.stock(self.dense)
+        modules = dict(model.named_modules())
+        mixtures = {name: stacked_names(module) for name, module in modules.items() if is_stacked(module)}
+        stacks = [f"{name}.{stack}" for name, names in mixtures.items() for stack in names if "." not in stack]
+        names = [name for name, module in modules.items() if _takes_lora(name, module)]
+        norms = [name for name, m in modules.items() if "Norm" in type(m).__name__ and list(m.parameters())]
+        options = {"target_modules": names, "target_parameters": stacks, "modules_to_save": norms[:1]}
+        wanted = self._merge(model, self.dense, "on-dense", **options)
+        assert usual_error(self.dequantized(self.rounded, "both", "--adapter", self.folder / "on-dense"), wanted) < 0.06
+
+    def _merge(self, model, source, name, **options):
+        before = self.tiny.run(model)
+        torch.manual_seed(0)
+        adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=3, **options)).eval()
+        for key, parameter in adapted.named_parameters():
+            if parameter.requires_grad and "lora_A" not in key:
+                parameter.data += 0.05 * torch.randn_like(parameter)
+        adapted.save_pretrained(self.folder / name)
+        wanted = self.tiny.run(model)
+        assert relative_error(before, wanted) > 1e-3
+        assert (
+            relative_error(self.dequantized(source, f"{name}-merged", "--adapter", self.folder / name), wanted) < 1e-4
+        )
+        return wanted
+
+    def gptq(self):
+        """In several batches. The last block is calibrated on what the written model gives it."""
+        calls, gather = [], pipeline.gather_hessians
+
+        def spy(layers, call):
+            calls.append(call)
+            return gather(layers, call)
+
+        with patch.object(calibration, "BATCH_TOKENS", 150), patch.object(pipeline, "gather_hessians", spy):
+            quantize(self.dense, self.folder / "gptq", Recipe("gptq", 8), calibration=ROWS)
+        model = self.packed(self.folder / "gptq")
+        assert usual_error(self.tiny.run(model), self.wanted) < 0.1
+        assert bool(calls) == (model.main_input_name == "input_ids")
+        if calls:
+            wanted = calibration._floats(calls[-1].batches[-1])
+            found = _last_arguments(model, type(calls[-1].forward.__self__), ROWS[4:])
+            torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-3)
+
+    def awq(self):
+        """With its scales folded in and nothing rounded, the model is the same."""
+        rounding = pipeline.quantize_layer
+
+        def finely(name, weight, hessian, scheme, recipe):
+            return rounding(name, weight, None, scheme._replace(bits=8), Recipe("gptq", 8, "rtn"))
+
+        def config(format, schemes, dense):
+            return settings("gptq", {name: scheme._replace(bits=8) for name, scheme in schemes.items()}, dense)
+
+        settings = pipeline.quantization_config
+        with patch.object(pipeline, "quantize_layer", finely), patch.object(pipeline, "quantization_config", config):
+            quantize(self.dense, self.folder / "folded", Recipe("awq"), calibration=ROWS[:2])
+        assert usual_error(self.tiny.run(self.packed(self.folder / "folded")), self.wanted) < 0.06
+
+    def exl3(self):
+        quantize(self.dense, self.folder / "exl3", Recipe("exl3", 8), calibration=ROWS)
+        found = self.tiny.run(self.packed(self.folder / "exl3"))
+        assert usual_error(found, self.wanted) < 0.15
+        assert relative_error(self.dequantized(self.folder / "exl3", "unpadded"), found) < 2e-3
+
+
+def dequantize(*arguments):
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    command.run(parser.parse_args(list(map(str, arguments))))
+
+
+def _takes_lora(name, module):
+    """PEFT adds its product to the output, which a layer's own forward may not allow, nor Mamba's."""
+    return getattr(module, "dense_class", type(module)) in (nn.Linear, Conv1D) and not name.endswith("mixer.out_proj")
+
+
+@torch.no_grad()
+def _last_arguments(model, block_class, ids):
+    seen = []
+
+    def note(module, args, kwargs):
+        seen.append([tensor.clone() for tensor in calibration._floats([args, kwargs])])
+
+    for module in model.modules():
+        if type(module) is block_class:
+            module.register_forward_pre_hook(note, with_kwargs=True)
+    start = getattr(model.config, "decoder_start_token_id", None) or 0
+    shifted = {"decoder_input_ids": nn.functional.pad(ids[:, :-1], (1, 0), value=start)}
+    model(input_ids=ids, use_cache=False, **(shifted if model.config.is_encoder_decoder else {}))
+    return seen[-1]
