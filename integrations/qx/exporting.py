@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
+import re
 
 from quant_methods.checkpoint.contents import Checkpoint
 from quant_methods.export import completeness, dense
@@ -23,7 +23,7 @@ def dense_checkpoint(
 
 def _blueprint(checkpoint: Checkpoint, adapter: Adapter | None) -> Blueprint | None:
     config = checkpoint.config
-    if "model_type" not in config or (_is_plain(config) and not (adapter and adapter.brings_a_head)):
+    if "model_type" not in config or (_is_plain(checkpoint) and not (adapter and adapter.brings_a_head)):
         return None  # importing transformers takes seconds
     try:
         from qx.transformers.blueprint import model_blueprint
@@ -34,8 +34,9 @@ def _blueprint(checkpoint: Checkpoint, adapter: Adapter | None) -> Blueprint | N
         return None
 
 
-def _is_plain(config: dict[str, Any]) -> bool:
+def _is_plain(checkpoint: Checkpoint) -> bool:
     """Whether qx's own tables know all of its modules."""
-    storage = storage_of(config)
+    config, storage = checkpoint.config, storage_of(checkpoint.config)
     is_listed = "text_config" not in config and (storage.fused is not None or storage.conv1d)
-    return is_listed and completeness.is_known(config)
+    has_other_head = re.search("For(?!CausalLM)", str(config.get("architectures")))
+    return is_listed and not has_other_head and completeness.is_known(checkpoint)
