@@ -314,7 +314,10 @@ OVERRIDES = {
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1, "num_hidden_layers": 3}
     | {"layer_types": ["sliding_attention", "full_attention", "full_attention"]},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, **_EXPERTS},
-    "dots3_note": {"audio_config": {"num_key_value_heads": 4}},
+    "deepseek_v2": _EXPERTS,
+    "dots3_note_text": {"per_layer_config": {}},
+    "glm5_next": {"text_config": {"qk_rope_head_dim": 0}},
+    "hunyuan_vl": _sections(4, 4, 4, 4),
     "emu3": _IMAGE_MAP | _VQ,
     "ernie4_5_vl_moe": {"text_config": _sections(6, 6, 4)["text_config"] | {"moe_intermediate_size": [96, 32]}},
     "esm": {"pad_token_id": 1, "mask_token_id": 2},
@@ -346,7 +349,8 @@ LEFT_OUT = {
     *("gemma4_assistant", "gemma4_unified_assistant", "pi0", "pi05"),  # need another model's state, or a robot's
     *("idefics", "instructblipvideo", "kosmos-2", "pix2struct", "pp_formulanet", "udop"),  # need inputs of their own
     *("vision-encoder-decoder", "voxtral_realtime"),
-    *("apertus1p5", "blt", "evolla", "florence2", "musicgen", "musicgen_melody"),  # have no config that shrinks
+    *("apertus1p5", "blt", "dots3_note", "evolla", "florence2", "granite4_vision"),  # have no config that shrinks
+    *("musicgen", "musicgen_melody", "vibevoice_asr"),
 }
 
 _MAPPINGS = {
