@@ -140,10 +140,14 @@ def test_unstated_word_splitting_is_pointed_out(tmp_path):
 )
 def test_llama_cpp_s_vocabularies_give_its_tokens(name):
     path = llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
-    samples = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    samples = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator).split(separator)
     answers = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
     assert len(samples) > 40
     tokenizer = load_tokenizer(path)
+    if name == "qwen35":  # its samples have loose accents, which llama.cpp does not compose
+        assert tokenizer.encode("e\u0301") == tokenizer.encode("é")
+        tokenizer.backend_tokenizer.normalizer = None
     assert [tokenizer.encode(sample, add_special_tokens=False) for sample in samples] == answers
     if name != "bert-bge":  # which keeps neither case nor blanks
         assert [tokenizer.decode(ids) for ids in answers] == samples

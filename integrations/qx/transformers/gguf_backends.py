@@ -23,9 +23,13 @@ def bpe(metadata: Metadata, tokens: list[str], splitting: Splitting, unknown: st
     """Listed merges, over bytes or over characters."""
     vocabulary = _ids(tokens)
     merges = _listed_merges(metadata, vocabulary)
-    rewriting = [normalizers.Replace(Regex(pattern), text) for pattern, text in splitting.replacements]
+    rewriting: list[normalizers.Normalizer] = [
+        normalizers.Replace(Regex(pattern), text) for pattern, text in splitting.replacements
+    ]
     rewriting += [normalizers.Lowercase()] if splitting.lowercase else []
-    cutting = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    cutting: list[pre_tokenizers.PreTokenizer] = [
+        pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns
+    ]
     if splitting.characters:
         tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
         scheme = "always" if splitting.marks_words else _prepend_scheme(metadata)

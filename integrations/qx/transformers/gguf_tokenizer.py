@@ -73,9 +73,9 @@ def gguf_tokenizer(metadata: Metadata, **settings: Any) -> PreTrainedTokenizerFa
 
 def _wrapped(backend: Tokenizer, settings: dict[str, Any]) -> PreTrainedTokenizerFast:
     # transformers copies what it is given, through JSON, which takes seconds for a large vocabulary.
-    backend.__deepcopy__ = lambda _: backend
+    vars(backend)["__deepcopy__"] = lambda _: backend
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
-    del backend.__deepcopy__
+    del vars(backend)["__deepcopy__"]
     return tokenizer
 
 
