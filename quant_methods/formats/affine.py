@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from functools import cached_property
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray as Array
 
 from quant_methods.errors import CheckpointError
+from quant_methods.formats.bits import Stream
 from quant_methods.formats.reader import Arrays, Blocks, Reader
-from quant_methods.weights.layout import Part
+from quant_methods.weights.layout import Part, grouped_part
 from quant_methods.weights.matrices import Grouped, ceil_div
 
 
@@ -33,7 +34,7 @@ class AffineReader(Reader):
     index_suffix = "g_idx"
 
     @abstractmethod
-    def read_codes(self) -> Iterator[tuple[int, Array]]:
+    def read_codes(self) -> Iterator[tuple[int, Array | Stream]]:
         """Blocks of [outputs, inputs], each with its first row."""
 
     @abstractmethod
@@ -73,39 +74,54 @@ class AffineReader(Reader):
             raise CheckpointError(f"{name} is out of range: it names group {wrong}, but there are {self.groups} groups")
         return index.astype(np.int64)
 
-    def describe(self) -> Part:
-        zeros, index = self.read_zeros(), self.read_index()
-        counts = np.bincount(index, minlength=self.groups)
-        regular = (counts[:-1] == counts[0]).all() and 0 < counts[-1] <= counts[0]
-        matrix = Grouped(
-            *self.shape,
-            self.bits,
-            group_size=int(counts[0]) if regular else 0,
-            ragged_groups=0 if regular else self.groups,
-            scale_dtype=self.tensor(self.scale_suffix).dtype,
-            zero=int(zeros.min()) if zeros.min() == zeros.max() else None,
-        )
-        return Part(matrix, permuted=bool((index[1:] < index[:-1]).any()))
+    def common_zero(self) -> int | None:
+        """The zero point, if all groups have the same."""
+        zeros = self.read_zeros()
+        lowest = int(zeros.min())
+        return lowest if lowest == zeros.max() else None
 
-    @cached_property
+    def describe(self) -> Part:
+        size, ragged, permuted = self._grouping()
+        zero, scale_dtype = self.common_zero(), self.tensor(self.scale_suffix).dtype
+        return grouped_part(*self.shape, self.bits, size, scale_dtype, zero, ragged_groups=ragged, permuted=permuted)
+
+    def _grouping(self) -> tuple[int, int, bool]:
+        """The size of regular groups, or else the number of ragged ones; and whether inputs are out of order."""
+        columns = self.shape[1]
+        if not self.has(self.index_suffix):
+            return min(self.group_size, columns), 0, False
+        index, size = self.read(self.index_suffix), ceil_div(columns, self.groups)
+        if ceil_div(columns, size) == self.groups and index.tobytes() == _plain_index(columns, size, index.itemsize):
+            return size, 0, False
+        index = self.read_index()
+        counts = np.bincount(index, minlength=self.groups)
+        permuted = bool((index[1:] < index[:-1]).any())
+        if (counts[:-1] == counts[0]).all() and 0 < counts[-1] <= counts[0]:
+            return int(counts[0]), 0, permuted
+        return 0, self.groups, permuted
+
+    @property
     def matrix(self) -> Grouped:
         matrix = self.layout.parts[0].matrix
         assert isinstance(matrix, Grouped)
         return matrix
 
     def decode(self) -> Blocks:
-        index = self.read_index()
-        order = np.argsort(index, kind="stable")
-        permuted = self.layout.parts[0].permuted
+        matrix, permuted = self.matrix, self.layout.parts[0].permuted
         yield 0, {"scales": self.read_scales()}
-        if self.matrix.zero is None:
+        if matrix.zero is None:
             yield 0, {"zeros": self.read_zeros()}
-        if self.matrix.ragged_groups:
+        if permuted or matrix.ragged_groups:
+            index = self.read_index()
+            order = np.argsort(index, kind="stable")
+        if matrix.ragged_groups:
             yield 0, {"groups": index[order].astype(np.uint32)}
         if permuted:
             yield 0, {"order": order.astype(np.uint32)}
         for first_row, codes in self.read_codes():
-            yield first_row, {"codes": codes.take(order, axis=1) if permuted else codes}
+            if permuted:
+                codes = (codes.unpacked(matrix.columns) if isinstance(codes, Stream) else codes).take(order, axis=1)
+            yield first_row, {"codes": codes}
 
     def encode(self, fields: Arrays) -> Arrays:
         codes, scales, matrix = fields["codes"], fields["scales"], self.matrix
@@ -118,3 +134,8 @@ class AffineReader(Reader):
         if self.has(self.index_suffix):
             arrays[self.index_suffix] = index.astype(self.tensor(self.index_suffix).dtype)
         return arrays
+
+
+@lru_cache(maxsize=16)
+def _plain_index(columns: int, group_size: int, item_size: int) -> bytes:
+    return (np.arange(columns) // group_size).astype(f"u{item_size}").tobytes()

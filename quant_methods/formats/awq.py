@@ -75,6 +75,11 @@ class GemmWeight(AffineReader):
     def read_zeros(self) -> Array:
         return _unpack_gemm(self.read("qzeros"))
 
+    def common_zero(self) -> int | None:
+        stored = self.read("qzeros").tobytes()
+        zero = stored[0] & 15
+        return zero if stored.count(17 * zero) == len(stored) else None
+
     def write(self, weight: Affine) -> Arrays:
         return {"qweight": _pack_gemm(weight.codes), "qzeros": _pack_gemm(weight.zeros), "scales": weight.scales.T}
 

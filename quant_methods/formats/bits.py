@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray as Array
+
+
+class Stream(NamedTuple):
+    """Rows of codes that are still packed, end to end and lowest bit first."""
+
+    words: Array
+    bits: int
+
+    def unpacked(self, count: int) -> Array:
+        return unpack_stream(self.words, self.bits)[:, :count]
 
 
 def as_bytes(words: Array) -> Array:
@@ -28,7 +39,7 @@ def unpack_stream(words: Array, bits: int) -> Array:
     else:
         runs = pad_last(stream, -(-stream.shape[-1] // bits) * bits).reshape(*stream.shape[:-1], -1, bits)
         spread = pad_last(runs, 8).view(np.uint64)[..., 0]
-    for shift, mask in reversed(list(_halvings(spread.itemsize, bits))):
+    for shift, mask in reversed(_halvings(spread.itemsize, bits)):
         low = spread & mask
         spread ^= low
         spread <<= shift
@@ -48,13 +59,15 @@ def pack_stream(codes: Array, bits: int, word_size: int = 1) -> Array:
     return as_bytes(pad_last(stream[..., :nbytes], nbytes)).view(f"u{word_size}")
 
 
-def _halvings(lanes: int, bits: int) -> Iterator[tuple[int, int]]:
+@cache
+def _halvings(lanes: int, bits: int) -> tuple[tuple[int, int], ...]:
     """The steps that merge a word of one code a byte: how far each upper half moves, and what stays in place."""
-    count = 1
+    count, steps = 1, []
     while count < lanes:
         mask = sum(((1 << count * bits) - 1) << 8 * start for start in range(0, lanes, 2 * count))
-        yield count * (8 - bits), mask
+        steps.append((count * (8 - bits), mask))
         count *= 2
+    return tuple(steps)
 
 
 def unpack_planes(words: Array, bits: int) -> Array:

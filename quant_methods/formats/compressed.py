@@ -20,7 +20,7 @@ from quant_methods.checkpoint.settings import Settings
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.errors import CheckpointError
 from quant_methods.formats.affine import Affine, AffineReader
-from quant_methods.formats.bits import pack_stream, pad_last, unpack_stream
+from quant_methods.formats.bits import Stream, pack_stream, pad_last, unpack_stream
 from quant_methods.formats.overrides import Overrides
 from quant_methods.formats.reader import Arrays, Reader, Tensors
 from quant_methods.formats.scaled import FP8, MXFP4, NVFP4, ScaledWeight
@@ -140,9 +140,11 @@ class CompressedIntegers(AffineReader):
     def _for_each_row(self, values: Array) -> Array:
         return np.broadcast_to(values.reshape(-1, self.groups), (self.shape[0], self.groups))
 
-    def read_codes(self) -> Iterator[tuple[int, Array]]:
+    def read_codes(self) -> Iterator[tuple[int, Array | Stream]]:
         for rows in self.row_blocks():
-            if self.is_packed:
+            if self.is_packed and not self.whole_codes:
+                yield rows.start, Stream(self.read("weight_packed", rows), self.bits)
+            elif self.is_packed:
                 yield rows.start, self._unpack(self.read("weight_packed", rows), self.shape[1])
             else:
                 yield rows.start, self.read("weight", rows) ^ 128

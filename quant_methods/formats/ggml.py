@@ -17,14 +17,15 @@ from quant_methods.errors import CheckpointError
 from quant_methods.formats.bitfields import Flipped, Joined, Merged, ParitySigns, Picks, Place, Runs, Trits
 from quant_methods.formats.bits import as_bytes
 from quant_methods.formats.reader import Arrays, Blocks, Reader, Tensors, check_finite
-from quant_methods.weights.layout import Part
-from quant_methods.weights.matrices import E2M1, IQ4, Grouped
+from quant_methods.weights.layout import Part, grouped_part
+from quant_methods.weights.matrices import E2M1, IQ4, STRIP, Grouped, ceil_div
 
 if TYPE_CHECKING:
-    from quant_methods.formats.ggml_repacking import Moves
+    from quant_methods.formats.repacking import Moves
     from quant_methods.weights.packed import PackedWeight
 
 TYPES = {block.name: block for block in BLOCK_TYPES.values()}
+FLOAT_FIELDS = ("scales", "minimums")
 FP8 = "f8_e4m3"  # bare codes, with no scale in its blocks
 
 
@@ -161,9 +162,9 @@ class GgmlWeight(Reader):
 
     def describe(self) -> Part:
         if self.block.name == FP8:
-            return Part(Grouped(*self.shape, 8, self.shape[1], "float32", table="float8_e4m3fn"))
-        matrix = Grouped(*self.shape, **SPECS[self.block.name].matrix)
-        return Part(matrix, output_scale_dtype="float32" if self.has("scale") else None)
+            return grouped_part(*self.shape, 8, self.shape[1], "float32", table="float8_e4m3fn")
+        scale_dtype = "float32" if self.has("scale") else None
+        return grouped_part(*self.shape, **SPECS[self.block.name].matrix, output_scale_dtype=scale_dtype)
 
     def load(self) -> PackedWeight:
         from quant_methods.weights.packed import PackedWeight
@@ -171,11 +172,16 @@ class GgmlWeight(Reader):
         if self.block.name == FP8 or (moves := _moves(self.block.name)) is None:
             return super().load()
         weight, tensor = PackedWeight.unfilled(self.layout), self.tensor(self.block.name)
+        memory, sections = weight.data.numpy(), weight.part.sections
         for rows in self.row_blocks(weights=1 << 22):
             blocks = tensor.read_bits(rows).reshape(rows.stop - rows.start, -1, self.block.nbytes)
+            first, last = rows.start // STRIP, ceil_div(rows.stop, STRIP)
             for name, field_moves in moves.items():
-                field_moves.apply(blocks, strips := weight.strips(name, rows.start, rows.stop))
-                self._check(name, strips.numpy())
+                field, offset = sections[name]
+                strips = memory[offset + first * field.strip_nbytes : offset + last * field.strip_nbytes]
+                field_moves.apply(blocks, strips)
+                if name in FLOAT_FIELDS:
+                    self._check(name, strips)
         if self.has("scale"):
             weight.write({"output_scales": from_bits(self._row_scales(), "float32")})
         self.read_kept()
@@ -199,7 +205,7 @@ class GgmlWeight(Reader):
     def _check(self, field: str, values: np.ndarray) -> None:
         if self.block.name == FP8:
             check_finite(values, "float8_e4m3fn", self.tensor(FP8).name)
-        if field not in ("scales", "minimums"):
+        if field not in FLOAT_FIELDS:
             return
         dtype, name = self.layout.parts[0].sections[field].field.dtype, self.tensor(self.block.name).name
         check_finite(values.view(np.uint16) if dtype == "float16" else values, dtype, name)
@@ -236,7 +242,7 @@ def _moves(type_name: str) -> dict[str, Moves] | None:
 
     if type_name in ("q1_0", "tq1_0") or ops.backend_name("cpu") == "reference":
         return None
-    from quant_methods.formats.ggml_repacking import learn_moves
+    from quant_methods.formats.repacking import learn_moves
 
     def pack_blocks(blocks: np.ndarray) -> PackedWeight:
         matrix = Grouped(len(blocks), TYPES[type_name].weights, **SPECS[type_name].matrix)

@@ -8,8 +8,10 @@ g_idx    int32 [K]             each input's group; optional
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -19,7 +21,7 @@ from quant_methods.checkpoint.settings import Settings
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES, ITEM_SIZES, as_bits, from_bits
 from quant_methods.errors import CheckpointError
 from quant_methods.formats.affine import Affine, AffineReader
-from quant_methods.formats.bits import pack_planes, pack_stream, unpack_planes, unpack_stream
+from quant_methods.formats.bits import Stream, pack_planes, pack_stream, unpack_planes, unpack_stream
 from quant_methods.formats.reader import Arrays, Tensors
 from quant_methods.weights.layout import Part
 from quant_methods.weights.matrices import ceil_div
@@ -71,7 +73,7 @@ class GptqWeight(AffineReader):
     def __init__(self, name: str, tensors: Tensors, settings: Settings, dialect: Dialect) -> None:
         super().__init__(name)
         qweight = self.claim(tensors, "qweight", WORD_DTYPES, (None, None))
-        qzeros = self.claim(tensors, "qzeros", (qweight.dtype,), (None, None))
+        self.claim(tensors, "qzeros", (qweight.dtype,), (None, None))
         self.groups, rows = self.claim(tensors, "scales", FLOAT_DTYPES, (None, qweight.shape[1])).shape
         indexed = self.key("g_idx") in tensors
         columns = self.claim(tensors, "g_idx", ("int32", "int64"), (None,)).shape[0] if indexed else 0
@@ -79,16 +81,10 @@ class GptqWeight(AffineReader):
         self.symmetric = settings.get("sym", not settings.get("zero_point", False))
 
         declared = settings.get("bits", 0)
-        fitting = [
-            bits
-            for bits in range(2, 9)
-            if qzeros.shape == (self.groups, dialect.length(rows, bits, self.word_size))
-            and (not indexed or qweight.shape[0] == dialect.length(columns, bits, self.word_size))
-            and (indexed or qweight.shape[0] * 8 * self.word_size % bits == 0)
-        ]
-        if declared not in fitting and len(fitting) != 1:
+        fitting = [declared] if self._fits(declared, columns) else [n for n in range(2, 9) if self._fits(n, columns)]
+        if len(fitting) != 1:
             raise self.misshapen(f"a GPTQ layer of {declared or '2 to 8'} bits")
-        self.bits = declared if declared in fitting else fitting[0]
+        self.bits = fitting[0]
         self.shape = (rows, columns or qweight.shape[0] * 8 * self.word_size // self.bits)
         self.format = f"GPTQ {self.bits}-bit"
         if not indexed:
@@ -98,18 +94,39 @@ class GptqWeight(AffineReader):
         if rows * self.bits % (8 * self.word_size):  # writers fill the last word differently
             self.keep("qzeros")
 
-    def read_codes(self) -> Iterator[tuple[int, Array]]:
+    def _fits(self, bits: int, indexed_columns: int) -> bool:
+        (length, rows), size = self.tensor("qweight").shape, self.word_size
+        if not 2 <= bits <= 8 or self.tensor("qzeros").shape != (self.groups, self.dialect.length(rows, bits, size)):
+            return False
+        if indexed_columns:
+            return length == self.dialect.length(indexed_columns, bits, size)
+        return length * 8 * size % bits == 0
+
+    def read_codes(self) -> Iterator[tuple[int, Array | Stream]]:
         words = self.read("qweight")
         for rows in self.row_blocks():
             # Gathering the columns first keeps the transposition in the cache.
             block = np.ascontiguousarray(words[:, rows]).T
-            yield rows.start, self.dialect.unpack(block, self.bits)[:, : self.shape[1]]
+            if self.bits in self.dialect.planar_bits:
+                yield rows.start, unpack_planes(block, self.bits)[:, : self.shape[1]]
+            else:
+                yield rows.start, Stream(block, self.bits)
 
     def read_scales(self) -> Array:
         return self.read("scales").T
 
     def read_zeros(self) -> Array:
         return self.dialect.unpack_zeros(self.read("qzeros"), self.bits)[:, : self.shape[0]].T
+
+    def common_zero(self) -> int | None:
+        """Found without unpacking, where zero points fill whole words."""
+        length = math.lcm(4 * self.bits, self.word_size)  # the bytes after which equal zero points repeat
+        if self.shape[0] * self.bits % (8 * length):
+            return super().common_zero()
+        stored = self.read("qzeros").tobytes()
+        if stored != stored[:length] * (len(stored) // length):
+            return None
+        return _common_zero(stored[:length], self.bits, self.dialect, self.word_size)
 
     def describe(self) -> Part:
         part = super().describe()
@@ -124,6 +141,12 @@ class GptqWeight(AffineReader):
 
     def write(self, weight: Affine) -> Arrays:
         return _arrays(weight, self.bits, self.dialect, self.word_size)
+
+
+@lru_cache(maxsize=64)
+def _common_zero(words: bytes, bits: int, dialect: Dialect, word_size: int) -> int | None:
+    zeros = np.unique(dialect.unpack_zeros(np.frombuffer(words, f"u{word_size}")[None], bits))
+    return int(zeros[0]) if len(zeros) == 1 else None
 
 
 def _arrays(weight: Affine, bits: int, dialect: Dialect, word_size: int) -> Arrays:

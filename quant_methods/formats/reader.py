@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 from numpy import ndarray as Array
 
 from quant_methods.checkpoint.tensors import StoredTensor, as_bits, from_bits
 from quant_methods.errors import CheckpointError
+from quant_methods.formats.bits import Stream
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.weights.layout import Layout, Part
 from quant_methods.weights.matrices import ceil_div, round_up
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
     from quant_methods.weights.packed import PackedWeight
 
 Arrays = dict[str, Array]
-Blocks = Iterator[tuple[int, Arrays]]
+Blocks = Iterator[tuple[int, Mapping[str, Array | Stream]]]
+Pattern = tuple[int | None, ...]
 Tensors = Mapping[str, StoredTensor]
 
 BLOCK_WEIGHTS = 1 << 20  # unpacked at a time: a few MB of scratch, and few enough calls
@@ -81,12 +83,9 @@ class Reader(StoredWeight):
             raise CheckpointError(f"{self.name}: {error}") from error
 
     def load(self) -> PackedWeight:
-        from quant_methods.weights.packed import PackedWeight
+        from quant_methods.formats.filling import filled
 
-        weight = PackedWeight.empty(self.layout)
-        wanted = weight.part.fields()
-        for first_row, fields in self.decode():
-            weight.write({name: from_bits(bits, wanted[name].dtype) for name, bits in fields.items()}, first_row)
+        weight = filled(self.layout, self.decode())
         self.read_kept()
         return weight
 
@@ -103,23 +102,22 @@ class Reader(StoredWeight):
         return f"{self.name}.{suffix}"
 
     def has(self, suffix: str) -> bool:
-        return self.key(suffix) in self.tensors
+        return f"{self.name}.{suffix}" in self.tensors
 
     def tensor(self, suffix: str) -> StoredTensor:
-        return self.tensors[self.key(suffix)]
+        return self.tensors[f"{self.name}.{suffix}"]
 
-    def claim(
-        self, tensors: Tensors, suffix: str, dtypes: Sequence[str], *shapes: Sequence[int | None]
-    ) -> StoredTensor:
+    def claim(self, tensors: Tensors, suffix: str, dtypes: Sequence[str], *shapes: Pattern) -> StoredTensor:
         """Account for a tensor, which must have one of the dtypes and shapes, if any are given. None is any length."""
-        if (tensor := tensors.get(self.key(suffix))) is None:
-            raise CheckpointError(f"the quantized module {self.name} lacks its tensor {self.key(suffix)}")
-        self.tensors[self.key(suffix)] = tensor
+        key = self.key(suffix)
+        if (tensor := tensors.get(key)) is None:
+            raise CheckpointError(f"the quantized module {self.name} lacks its tensor {key}")
+        self.tensors[key] = tensor
         if dtypes and tensor.dtype not in dtypes:
             raise CheckpointError(f"{tensor} has the wrong dtype: expected {' or '.join(dtypes)}")
         if 0 in tensor.shape:
             raise CheckpointError(f"{tensor} is empty")
-        if shapes and not any(_fits(tensor.shape, shape) for shape in shapes):
+        if shapes and not _fits_any(tensor.shape, shapes):
             wanted = " or ".join(str(list(shape)).replace("None", "any") for shape in shapes)
             others = ", ".join(str(other) for other in self.tensors.values() if other is not tensor)
             raise CheckpointError(f"{tensor} has the wrong shape: expected {wanted}" + (others and f", given {others}"))
@@ -136,8 +134,9 @@ class Reader(StoredWeight):
         return self._kept[suffix] if suffix in self._kept else self.tensor(suffix).read_bits()
 
     def keep_activation_scales(self, tensors: Tensors) -> None:
+        prefix = self.key("")
         for suffix in ACTIVATION_SCALES:
-            if self.key(suffix) in tensors:
+            if prefix + suffix in tensors:
                 self.claim(tensors, suffix, ())
                 self.keep(suffix)
 
@@ -156,5 +155,10 @@ class Reader(StoredWeight):
         return CheckpointError(f"{self.name} has a tensor of the wrong shape: {tensors} do not make {expectation}")
 
 
-def _fits(shape: Sequence[int], pattern: Sequence[int | None]) -> bool:
+@lru_cache(maxsize=1024)
+def _fits_any(shape: tuple[int, ...], patterns: tuple[Pattern, ...]) -> bool:
+    return any(_fits(shape, pattern) for pattern in patterns)
+
+
+def _fits(shape: tuple[int, ...], pattern: Pattern) -> bool:
     return len(shape) == len(pattern) and all(want in (None, size) for size, want in zip(shape, pattern, strict=True))

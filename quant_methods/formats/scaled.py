@@ -16,10 +16,10 @@ from numpy import ndarray as Array
 
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES, ITEM_SIZES, FileTensor
 from quant_methods.errors import CheckpointError
-from quant_methods.formats.bits import as_bytes, as_float32, pack_stream, unpack_stream
+from quant_methods.formats.bits import Stream, as_bytes, as_float32, pack_stream
 from quant_methods.formats.reader import Arrays, Blocks, Reader, Tensors, check_finite
-from quant_methods.weights.layout import Part
-from quant_methods.weights.matrices import E2M1, FLOAT8_TABLES, SCALE_DTYPES, Grouped, ceil_div
+from quant_methods.weights.layout import Part, grouped_part
+from quant_methods.weights.matrices import E2M1, FLOAT8_TABLES, SCALE_DTYPES, ceil_div
 
 INPUT_SCALES = "pre_quant_scale"  # ModelOpt's AWQ and SmoothQuant
 
@@ -82,8 +82,12 @@ class ScaledWeight(Reader):
         if self.has("weight_zero_point") and self.read("weight_zero_point").any():
             raise CheckpointError(f"{self.key('weight_zero_point')} is not zero, but {self.format} has no zero points")
         table = E2M1 if self.spelling.bits == 4 else self.code_dtype
-        return Part(
-            Grouped(*self.shape, self.spelling.bits, self.group_size, self.scale_dtype, table=table),
+        return grouped_part(
+            *self.shape,
+            self.spelling.bits,
+            self.group_size,
+            self.scale_dtype,
+            table=table,
             input_scale_dtype=self.tensor(INPUT_SCALES).dtype if self.has(INPUT_SCALES) else None,
             output_scale_dtype="float32" if self.spelling.global_scale else None,
         )
@@ -99,10 +103,11 @@ class ScaledWeight(Reader):
         # An expert whose stack has inputs first would be read whole for each block of rows.
         whole = None if isinstance(codes, FileTensor) else codes.read_bits()
         for rows in self.row_blocks():
-            block = unpack_stream(codes.read_bits(rows) if whole is None else whole[rows], self.spelling.bits)
+            block = codes.read_bits(rows) if whole is None else whole[rows]
             if self.spelling.bits == 8:
-                check_finite(block, self.code_dtype, codes.name)
-            yield rows.start, {"codes": block, "scales": grid[np.arange(rows.start, rows.stop) // self.block_rows]}
+                check_finite(as_bytes(block), self.code_dtype, codes.name)
+            scales = grid.take(np.arange(rows.start, rows.stop) // self.block_rows, 0)
+            yield rows.start, {"codes": Stream(block, self.spelling.bits), "scales": scales}
 
     def _read_scales(self) -> Array:
         if self.spelling.scale_divides:

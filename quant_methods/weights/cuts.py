@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
-from quant_methods.weights.layout import Layout, Part
+from quant_methods.weights.layout import MAX_CACHED, Layout, Part
 from quant_methods.weights.matrices import CHUNK, TRELLIS_STRIP, Dense, Grouped, Trellis, require, round_up
 
 
@@ -16,12 +16,13 @@ class Cut(NamedTuple):
     start: int  # the first of the old matrix's rows or columns that it keeps
 
 
+@lru_cache(maxsize=MAX_CACHED)
 def cut_rows(layout: Layout, start: int, stop: int) -> Layout:
-    return Layout(tuple(cut.part for _, cut in row_cuts(layout, start, stop)))
+    return Layout.of(*(cut.part for _, cut in row_cuts(layout, start, stop)))
 
 
 def cut_columns(layout: Layout, start: int, stop: int) -> Layout:
-    return Layout(tuple(column_cut(part, start, stop).part for part in layout.parts))
+    return Layout.of(*(column_cut(part, start, stop).part for part in layout.parts))
 
 
 def row_block(part: Part) -> int:
@@ -29,16 +30,20 @@ def row_block(part: Part) -> int:
     return max(part.output_hadamard, TRELLIS_STRIP if isinstance(part.matrix, Trellis) else 1)
 
 
-def row_cuts(layout: Layout, start: int, stop: int) -> Iterator[tuple[int, Cut]]:
+@lru_cache(maxsize=MAX_CACHED)
+def row_cuts(layout: Layout, start: int, stop: int) -> tuple[tuple[int, Cut], ...]:
     """The index of each part that has some of these outputs, and what is left of it."""
     require(0 <= start < stop <= layout.out_features, f"outputs {start}:{stop} are not among {layout.out_features}")
+    found = []
     for index, part in enumerate(layout.parts):
         low, high = part.out_start + max(start, 0), part.out_start + min(stop, part.out_features)
         if low < high:
             first, last = low - low % row_block(part), round_up(high, row_block(part))
             matrix = replace(part.matrix, rows=last - first)
-            yield index, Cut(replace(part, matrix=matrix, out_start=low - first, out_features=high - low), first)
+            kept = replace(part, matrix=matrix, out_start=low - first, out_features=high - low)
+            found.append((index, Cut(kept, first)))
         start, stop = start - part.out_features, stop - part.out_features
+    return tuple(found)
 
 
 def column_cut(part: Part, start: int, stop: int) -> Cut:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import MISSING, dataclass, fields, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.weights.matrices import Dense, Field, Grouped, Matrix, RowTrellis, Trellis, require, round_up
 
 ALIGNMENT = 64  # of each field, in bytes
+MAX_CACHED = 4096  # a model's thousands of experts have a few layouts between them, which are slow to make
 
 
 class Section(NamedTuple):
@@ -102,6 +103,19 @@ class Part:
         return "dense" if isinstance(self.matrix, Dense) else "trellis"
 
 
+@lru_cache(maxsize=MAX_CACHED)
+def grouped_part(
+    *arguments: Any,
+    permuted: bool = False,
+    input_scale_dtype: str | None = None,
+    output_scale_dtype: str | None = None,
+    **options: Any,
+) -> Part:
+    """A `Grouped` of the other arguments as a part, made once."""
+    matrix = Grouped(*arguments, **options)
+    return Part(matrix, permuted=permuted, input_scale_dtype=input_scale_dtype, output_scale_dtype=output_scale_dtype)
+
+
 @dataclass(frozen=True)
 class Layout:
     """Parts that share an input and whose outputs are concatenated. Their bytes follow one another."""
@@ -127,6 +141,7 @@ class Layout:
     key = ""  # the whole layout as text, for torch's operators
 
     @staticmethod
+    @lru_cache(maxsize=MAX_CACHED)
     def of(*parts: Part | Matrix) -> Layout:
         return Layout(tuple(part if isinstance(part, Part) else Part(part) for part in parts))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES, ITEM_SIZES
@@ -54,28 +55,33 @@ def require(condition: bool, problem: str) -> None:
         raise ValueError(problem)
 
 
-class Field(NamedTuple):
+@dataclass(frozen=True)
+class Field:
     dtype: str
     shape: tuple[int, ...]
     packing: Literal["planes", "base3", "lanes", "rings", "rows", "shared"]
     bits: int = 0  # of a packed value, where that is less than its dtype holds
     columns_per_value: int = 0  # along the last axis; 0 where that axis does not follow the columns
 
-    @property
+    @cached_property
+    def item_size(self) -> int:
+        return ITEM_SIZES[self.dtype]
+
+    @cached_property
     def strip(self) -> int:
         """Entries of the first axis that are packed together."""
         return {"rings": TRELLIS_STRIP // 16, "rows": 1, "shared": 1}.get(self.packing, STRIP)
 
-    @property
+    @cached_property
     def strip_nbytes(self) -> int:
         count = math.prod(self.shape[1:])
         if self.packing == "planes":
             return STRIP * 4 * self.bits * ceil_div(count, CHUNK)
         if self.packing == "base3":
             return STRIP * 4 * ceil_div(round_up(count, CHUNK), 20)
-        return self.strip * ceil_div(count * (self.bits or 8 * ITEM_SIZES[self.dtype]), 8)
+        return self.strip * ceil_div(count * (self.bits or 8 * self.item_size), 8)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return ceil_div(self.shape[0], self.strip) * self.strip_nbytes
 
@@ -137,8 +143,8 @@ class Grouped:
         rows, grid, size = self.rows, self.grid, self.group_size
         width = grid.width if grid else 1
         per_code, per_group = (rows, self.columns // width), (rows, self.groups)
-        scales = Field(self.scale_dtype, (rows, ceil_div(self.groups, self.scale_span)), "lanes")
-        scales = scales._replace(columns_per_value=size * self.scale_span)
+        per_span = (rows, ceil_div(self.groups, self.scale_span))
+        scales = Field(self.scale_dtype, per_span, "lanes", columns_per_value=size * self.scale_span)
         subscales = Field("uint8", per_group, "lanes", self.subscale_bits, size)
 
         fields = {"codes": Field("uint8", per_code, "base3" if self.ternary else "planes", self.bits, width)}

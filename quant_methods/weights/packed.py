@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
 
 from quant_methods.weights import cuts
-from quant_methods.weights.layout import ALIGNMENT, Layout, Part
+from quant_methods.weights.layout import ALIGNMENT, MAX_CACHED, Layout, Part
 from quant_methods.weights.matrices import Dense, Field, Grouped, Matrix, ceil_div, require, round_up
 from quant_methods.weights.packing import pack, unpack
 
@@ -39,17 +40,15 @@ class PackedWeight:
 
     @staticmethod
     def empty(layout: Layout, device: torch.device | str = "cpu") -> PackedWeight:
-        # Weights outlive the inference mode that a caller may load them in.
-        with torch.inference_mode(False):
-            return PackedWeight(layout, torch.zeros(layout.nbytes, dtype=torch.uint8, device=device))
+        return PackedWeight(layout, _allocate(torch.zeros, layout.nbytes, device))
 
     @staticmethod
     def unfilled(layout: Layout) -> PackedWeight:
         """For a caller that will write every field. Only the gaps between them are cleared."""
-        with torch.inference_mode(False):
-            weight = PackedWeight(layout, torch.empty(layout.nbytes, dtype=torch.uint8, device="cpu"))
+        weight = PackedWeight(layout, _allocate(torch.empty, layout.nbytes, "cpu"))
         for field, offset in weight.part.sections.values():
-            weight.data[offset + field.nbytes : offset + round_up(field.nbytes, ALIGNMENT)] = 0
+            if field.nbytes % ALIGNMENT:
+                weight.data.numpy()[offset + field.nbytes : offset + round_up(field.nbytes, ALIGNMENT)] = 0
         return weight
 
     @staticmethod
@@ -72,7 +71,7 @@ class PackedWeight:
         if len(weights) == 1:
             return weights[0]
         pieces = [piece for weight in weights for piece in weight.parts]
-        fused = PackedWeight.empty(Layout(tuple(piece.part for piece in pieces)), pieces[0].data.device)
+        fused = PackedWeight.empty(Layout.of(*(piece.part for piece in pieces)), pieces[0].data.device)
         for target, piece in zip(fused.parts, pieces, strict=True):
             target.data.copy_(piece.data)
         return fused
@@ -125,6 +124,10 @@ class PackedWeight:
         result = PackedWeight.empty(cuts.cut_rows(self.layout, start, stop), self.data.device)
         sources = self.parts
         for target, (index, cut) in zip(result.parts, cuts.row_cuts(self.layout, start, stop), strict=True):
+            if (runs := _byte_runs(sources[index].layout, target.layout, cut.start)) is not None:
+                for whole, piece in runs:
+                    target.data[piece] = sources[index].data[whole]
+                continue
             for rows in row_blocks(cut.part):
                 target.write(sources[index].read(slice(cut.start + rows.start, cut.start + rows.stop)), rows.start)
         return result
@@ -135,6 +138,10 @@ class PackedWeight:
         require(cuts.cut_rows(self.layout, start, stop) == piece.layout, "the piece was not cut from these rows")
         for source, (index, cut) in zip(piece.parts, cuts.row_cuts(self.layout, start, stop), strict=True):
             target, end = targets[index], cut.start + cut.part.matrix.rows
+            if (runs := _byte_runs(target.layout, source.layout, cut.start)) is not None:
+                for whole, run in runs:
+                    target.data[whole] = source.data[run]
+                continue
             for rows in row_blocks(target.part):
                 low, high = max(rows.start, cut.start), min(rows.stop, end)
                 if low >= high:
@@ -160,14 +167,35 @@ class PackedWeight:
 
     def strips(self, name: str, start: int, stop: int) -> Tensor:
         """A view of the packed bytes that hold these entries of a field's first axis."""
-        field = self.part.sections[name].field
-        first, last = start // field.strip, ceil_div(stop, field.strip)
-        return self.section(name)[first * field.strip_nbytes : last * field.strip_nbytes]
+        field, offset = self.part.sections[name]
+        first, last = start // field.strip, ceil_div(min(stop, field.shape[0]), field.strip)
+        return self.data[offset + first * field.strip_nbytes : offset + last * field.strip_nbytes]
+
+
+def _allocate(make: Callable[..., Tensor], nbytes: int, device: torch.device | str) -> Tensor:
+    # Weights outlive the inference mode that a caller may load them in.
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+        return make(nbytes, dtype=torch.uint8, device=device)
 
 
 @cache
 def _dense_layout(rows: int, columns: int, dtype: torch.dtype) -> Layout:
     return Layout.of(Dense(rows, columns, str(dtype).removeprefix("torch.")))
+
+
+@lru_cache(maxsize=MAX_CACHED)
+def _byte_runs(whole: Layout, piece: Layout, first_row: int) -> tuple[tuple[slice, slice], ...] | None:
+    """Where each field of a run of rows lies in both, or None if the run splits a strip."""
+    runs = []
+    for name, (field, offset) in piece.parts[0].sections.items():
+        source, start = whole.parts[0].sections[name]
+        first = 0 if field.packing == "shared" else first_row // _rows_per_entry(field)
+        end = first + field.shape[0]
+        if first % field.strip or (end % field.strip and end != source.shape[0]):
+            return None
+        start += first // field.strip * field.strip_nbytes
+        runs.append((slice(start, start + field.nbytes), slice(offset, offset + field.nbytes)))
+    return tuple(runs)
 
 
 def _rows_per_entry(field: Field) -> int:

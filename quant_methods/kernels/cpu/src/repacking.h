@@ -1,4 +1,4 @@
-// Rows of fixed-size blocks, rearranged bit by bit into strips. formats/ggml_repacking.py works out the moves.
+// Rows of fixed-size blocks, rearranged bit by bit into strips. formats/repacking.py works out the moves.
 #pragma once
 #include <cstring>
 

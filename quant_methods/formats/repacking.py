@@ -1,7 +1,7 @@
-"""ggml's blocks straight into packed bytes, in C++, four times as fast as by way of logical fields.
+"""A format's blocks straight into packed bytes, in C++, four times as fast as by way of logical fields.
 
-In most types each packed bit is a bit of the block, or the parity of a few. So the slow way, tried on each bit alone,
-tells the fast one all it needs.
+In most of ggml's types, and in any run of codes, each packed bit is a bit of the block, or the parity of a few. So the
+slow way, tried on each bit alone, tells the fast one all it needs.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from quant_methods.checkpoint.tensors import ITEM_SIZES
 from quant_methods.kernels.cpu import _native
 from quant_methods.weights.matrices import STRIP
 from quant_methods.weights.packed import PackedWeight
+
+SHARED_BYTES = 1 << 16  # fewer are moved before another thread is awake
 
 
 class Moves(NamedTuple):
@@ -25,8 +26,9 @@ class Moves(NamedTuple):
     items: tuple[tuple[Any, ...], ...]  # each a constant, and then its moves: see src/repacking.h
     item_size: int
 
-    def apply(self, blocks: np.ndarray, strips: torch.Tensor) -> None:
-        _native.repack(0, torch.get_num_threads(), torch.from_numpy(blocks), strips, self.items, self.item_size)
+    def apply(self, blocks: np.ndarray, strips: np.ndarray) -> None:
+        threads = torch.get_num_threads() if blocks.nbytes >= SHARED_BYTES else 1
+        _native.repack(0, threads, torch.from_numpy(blocks), torch.from_numpy(strips), self.items, self.item_size)
 
 
 def learn_moves(pack_blocks: Callable[[np.ndarray], PackedWeight], block_size: int) -> dict[str, Moves]:
@@ -34,7 +36,7 @@ def learn_moves(pack_blocks: Callable[[np.ndarray], PackedWeight], block_size: i
     probes = np.packbits(np.eye(8 * block_size + 1, 8 * block_size, -1, np.uint8), 1, "little")  # the first is zero
     weight, found = pack_blocks(probes), {}
     for name, (field, _) in weight.part.sections.items():
-        size = 4 if field.packing == "planes" else ITEM_SIZES[field.dtype]
+        size = 4 if field.packing == "planes" else field.item_size
         strips = weight.section(name).numpy().view(f"u{size}").reshape(-1, field.strip_nbytes // size // STRIP, STRIP)
         items = strips.swapaxes(0, 1).reshape(strips.shape[1], -1)[:, : len(probes)]
         found[name] = Moves(tuple((int(it[0]), *_moves(it[1:] ^ it[0], block_size)) for it in items), size)
