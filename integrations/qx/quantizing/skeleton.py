@@ -35,24 +35,24 @@ class Skeleton:
     def __init__(self, checkpoint: Checkpoint, device: str) -> None:
         self.device, self.tensors = device, dict(checkpoint.tensors)
         try:
-            self._meta = fitting_model(checkpoint.config, self.tensors)
+            self.meta = fitting_model(checkpoint.config, self.tensors)
         except ImportError as error:
             raise CheckpointError(f"transformers cannot build this model: {str(error).strip()}") from error
-        self.model: Any = self._meta.model
-        self._names = self._meta.names
+        self.model: Any = self.meta.model
+        self._names = self.meta.names
         self._paths = {module: name for name, module in self.model.named_modules()}
         self.blocks = self._find_blocks()
         self._add_prefix()
-        self._values: Tensors = {}  # of every parameter, by name
+        self.values: Tensors = {}  # of every parameter, by name
         self._apply_conversions()
         self._initialize_buffers()
         self._split_experts()
         self._paths = {module: name for name, module in self.model.named_modules()}
         self._keys = {self._names.in_model(key): key for key in self.tensors}
-        self._keys = {name: key for name, key in self._keys.items() if name not in self._values}
-        self._values |= {name: self.tensors[key] for name, key in self._keys.items()}
+        self._keys = {name: key for name, key in self._keys.items() if name not in self.values}
+        self.values |= {name: self.tensors[key] for name, key in self._keys.items()}
 
-        self.is_tied = f"{HEAD}.weight" not in self._values
+        self.is_tied = f"{HEAD}.weight" not in self.values
         self._share_tied()
         head = self.model.get_output_embeddings()
         is_plain = (
@@ -61,8 +61,8 @@ class Skeleton:
         self.head: nn.Module | None = head if is_plain and (self.is_tied or self.may_change(head)) else None
         self._check_parameters()
         for name, buffer in self.model.named_buffers():
-            if name in self._values:
-                buffer.data = self._values[name].read().to(device, buffer.dtype)
+            if name in self.values:
+                buffer.data = self.values[name].read().to(device, buffer.dtype)
 
     @property
     def reads_text(self) -> bool:
@@ -94,7 +94,7 @@ class Skeleton:
             if not skip(module)
         ]
         for module, name, placeholder in slots:
-            stored = self._values.get(f"{self._paths[module]}.{name}".removeprefix("."))
+            stored = self.values.get(f"{self._paths[module]}.{name}".removeprefix("."))
             values = stored.read() if stored else torch.zeros(placeholder.shape)  # one that may be missing
             dtype = torch.float32 if placeholder.is_floating_point() else placeholder.dtype
             setattr(module, name, nn.Parameter(values.to(self.device, dtype), requires_grad=False))
@@ -113,7 +113,7 @@ class Skeleton:
             blocks = [block for root in candidates for block in self._blocks_in(root)]
             if blocks:
                 return list(dict.fromkeys(blocks))
-        raise CheckpointError(f"{self._meta.title} has no list of blocks with linear layers")
+        raise CheckpointError(f"{self.meta.title} has no list of blocks with linear layers")
 
     def _blocks_in(self, module: nn.Module) -> Iterator[nn.Module]:
         if module not in self._paths or self.is_in_tower(module):
@@ -143,13 +143,13 @@ class Skeleton:
             return match is not None and match["experts"] in mixtures and match["experts"].startswith(blocks)
 
         others = {key: tensor for key, tensor in self.tensors.items() if not is_own_expert(key)}
-        for keys, parameters in self._meta.conversions(others):
-            if all(name.startswith(blocks) and self._meta.loads_unchanged(name, name) for name in parameters):
+        for keys, parameters in self.meta.conversions(others):
+            if all(name.startswith(blocks) and self.meta.loads_unchanged(name, name) for name in parameters):
                 for key in keys:
                     del self.tensors[key]
                 self.tensors |= parameters
             else:
-                self._values |= parameters
+                self.values |= parameters
 
     def _initialize_buffers(self) -> None:
         """As transformers does after a load. That leaves the parameters on the meta device."""
@@ -164,7 +164,7 @@ class Skeleton:
         for module in mixtures:
             path = self._paths[module]
             names = [f"{path}.{stack}" for stack in experts.stacked_names(module)]
-            if names[0] in self._values:
+            if names[0] in self.values:
                 raise CheckpointError(f"qx cannot quantize {names[0]}, which transformers rearranges as it loads")
             experts.split(module, self._names.expert_projections)
             for name, stack in zip(names, module.stacks, strict=True):
@@ -185,23 +185,23 @@ class Skeleton:
                 self.tensors[key] = DerivedTensor(key, stored.dtype, tuple(shape), reader)
 
     def _share_tied(self) -> None:
-        for group in self._meta.ties:
-            stored = [name for name in group if name in self._values]
-            absent = [name for name in group if name not in self._values]
+        for group in self.meta.ties:
+            stored = [name for name in group if name in self.values]
+            absent = [name for name in group if name not in self.values]
             if stored and absent:
-                self._values |= dict.fromkeys(absent, self._values[stored[0]])
+                self.values |= dict.fromkeys(absent, self.values[stored[0]])
                 self._keys.pop(stored[0], None)
 
     def _check_parameters(self) -> None:
         for name, parameter in self.model.named_parameters():
-            if name not in self._values:
+            if name not in self.values:
                 if POOLER in name.split(".") or self._names.may_be_missing(name):
                     continue
-                raise CheckpointError(f"the checkpoint has no tensor for {name} of {self._meta.title}")
-            if (tensor := self._values[name]).shape != parameter.shape:
+                raise CheckpointError(f"the checkpoint has no tensor for {name} of {self.meta.title}")
+            if (tensor := self.values[name]).shape != parameter.shape:
                 raise CheckpointError(f"{tensor} has the wrong shape: the config asks for {list(parameter.shape)}")
             if "experts" in name and parameter.dim() == 3 and not is_multimodal(name):
-                raise CheckpointError(f"qx cannot quantize the stacked experts of {self._meta.title} ({name})")
+                raise CheckpointError(f"qx cannot quantize the stacked experts of {self.meta.title} ({name})")
 
 
 def _is_worth_packing(name: str, layer: nn.Module) -> bool:
