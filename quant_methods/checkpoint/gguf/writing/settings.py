@@ -10,6 +10,9 @@ from quant_methods.families.spec import Config, Family, Keys
 
 # These do not bear on the logits, or show in the tensors.
 UNCOMPARED = ("architectures", "dtype", "model_type", "tie_word_embeddings")
+IMPLIED_IF_NONE = ("head_dim", "num_key_value_heads", "n_inner", "n_group", "topk_group", "position_embedding_type")
+ROPE_COPIES = ("type", "max_position_embeddings", "mrope_interleaved")
+ROPE_DEFAULTS = {"partial_rotary_factor": 1, "truncate": True}
 
 
 def model_metadata(family: Family, config: Config) -> tuple[Keys, dict[str, list[float]]]:
@@ -30,8 +33,21 @@ def model_metadata(family: Family, config: Config) -> tuple[Keys, dict[str, list
 def check_round_trip(config: Config, reread: Config) -> None:
     """GGUF has no key for some settings, such as the activation. They must be at the value that a reader assumes."""
     for key, value in reread.items():
-        if key in config and key not in UNCOMPARED and not key.endswith("_token_id") and not _same(config[key], value):
+        if config.get(key) is None and key in IMPLIED_IF_NONE:
+            continue
+        is_compared = key in config and key not in UNCOMPARED and not key.endswith("_token_id")
+        if is_compared and not _same(_without_implied(key, config[key]), value):
             raise CheckpointError(f"GGUF cannot hold {key} = {config[key]!r:.200}: it would be read as {value!r:.200}")
+
+
+def _without_implied(key: str, value: Any) -> Any:
+    """Rotary settings without those that say nothing, or that the file's divisors stand for."""
+    if key != "rope_parameters" or not isinstance(value, dict):
+        return value
+    if value.get("rope_type") == "llama3":
+        return {"rope_theta": value["rope_theta"]}
+    stated = {name: item for name, item in value.items() if name not in ROPE_COPIES and item is not None}
+    return {name: _without_implied(key, item) for name, item in stated.items() if item != ROPE_DEFAULTS.get(name)}
 
 
 def _same(given: Any, reread: Any) -> bool:

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, count
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quant_methods.checkpoint.contents import HEAD_KEYS, HEAD_VALUES, INPUT_ORDER, ROW_RUNS
 from quant_methods.checkpoint.gguf import views
-from quant_methods.checkpoint.gguf.header import TensorInfo
-from quant_methods.checkpoint.gguf.types import BLOCK_TYPES, DENSE_TYPES
 from quant_methods.checkpoint.gguf.views import Typed
-from quant_methods.checkpoint.gguf.writing.container import Outgoing
+from quant_methods.checkpoint.gguf.writing.planned import TYPE_NUMBERS, Planned
 from quant_methods.checkpoint.tensors import StoredTensor, transposed
 from quant_methods.errors import CheckpointError
 from quant_methods.families.spec import Entries, Entry, Fused, LatentHeads, Shape, Tensor
@@ -22,11 +18,6 @@ from quant_methods.families.transforms import Columns, Conv1D, RowOrder, Transfo
 
 if TYPE_CHECKING:
     import torch
-
-TYPE_NUMBERS = {block.name: kind for kind, block in BLOCK_TYPES.items()} | {v: k for k, v in DENSE_TYPES.items()}
-# llama.cpp adds these, or multiplies by them element by element, and does that in float32 only.
-FLOAT32_MATRICES = ("position_embd.weight", "token_types.weight")
-CHUNK_BYTES = 2**26
 
 
 class Unwritten:
@@ -65,48 +56,53 @@ class Unwritten:
         return runs
 
 
-def outgoing_tensors(tensors: dict[str, StoredTensor], entries: Entries, out: Path) -> list[Outgoing]:
-    """One that is missing shows when the file is read back."""
+def plan_tensors(
+    tensors: dict[str, StoredTensor], entries: Entries, names: Container[str] | None = None
+) -> list[Planned]:
+    """`names` are the tensors of a file whose choices between whole and parts are to be followed."""
     source = Unwritten(tensors)
-    outgoing = []
-    for entry in entries:
-        for name, shape, values in _converted(source, entry):
-            if values:
-                outgoing += [_outgoing(name, shape, values, out), *_outgoing_sidecars(name, values, out)]
+    planned = [tensor for entry in entries for tensor in _planned(source, entry, names) if tensor.values]
     if source.tensors:
         raise CheckpointError(f"{next(iter(source.tensors.values()))} has no place in a GGUF file")
-    return outgoing
+    return planned
 
 
-def _converted(source: Unwritten, entry: Entry) -> Iterator[tuple[str, Shape, list[Typed]]]:
-    """Each tensor of the file: its name, its shape, and its values, whole or for each expert."""
+def _planned(source: Unwritten, entry: Entry, names: Container[str] | None) -> Iterator[Planned]:
     if isinstance(entry, Tensor):
-        taken = [source.take(name) for name in _names(entry.name, entry)]
-        yield entry.gguf, entry.shape, [_to_part(runs, entry) for runs in taken if runs]
+        yield _planned_plain(source, entry)
     elif isinstance(entry, Fused):
-        yield from _converted_fused(source, entry)
+        yield from _planned_fused(source, entry, names)
     elif isinstance(entry, LatentHeads):
-        yield from _converted_heads(source, entry)
+        yield from _planned_heads(source, entry)
 
 
-def _names(pattern: str, entry: Tensor) -> list[str]:
+def _keys(pattern: str, entry: Tensor) -> list[str]:
     return [pattern.format(index) for index in range(entry.shape[0] if entry.is_stack else 1)]
 
 
-def _converted_fused(source: Unwritten, entry: Fused) -> Iterator[tuple[str, Shape, list[Typed]]]:
-    taken = [source.take(name) for name in _names(entry.name, entry.parts[0])]
-    wholes = [runs for runs in taken if runs]
-    if not wholes:
-        for part in entry.parts:
-            yield from _converted(source, part)
-        return
-    splits = [_split(runs, entry) for runs in wholes]
-    joined = [views.of_one_type(parts) for parts in splits]
-    if entry.gguf and entry.in_file and not entry.order and all(joined):
-        yield entry.gguf, entry.shape, [whole for whole in joined if whole]
-        return
-    for position, part in enumerate(entry.parts):
-        yield part.gguf, part.shape, [parts[position] for parts in splits]
+def _planned_plain(source: Unwritten, entry: Tensor) -> Planned:
+    keys = _keys(entry.name, entry)
+    values = [_to_part(runs, entry) for runs in map(source.take, keys) if runs]
+    moves = [transform.order for transform in entry.via if isinstance(transform, Columns)]
+    return Planned(entry.gguf, entry.shape, values, keys, moves[0] if moves else None)
+
+
+def _planned_fused(source: Unwritten, entry: Fused, names: Container[str] | None) -> list[Planned]:
+    keys = _keys(entry.name, entry.parts[0])
+    splits = [_split(runs, entry) for runs in map(source.take, keys) if runs]
+    if splits:
+        stacks = zip(entry.parts, zip(*splits, strict=True), strict=True)
+        parts = [Planned(part.gguf, part.shape, list(values), keys) for part, values in stacks]
+    else:
+        parts = [_planned_plain(source, part) for part in entry.parts]
+    joins = (entry.gguf and entry.in_file and splits) if names is None else entry.gguf in names
+    if not joins or len({len(part.values) for part in parts}) > 1:
+        return parts
+    wholes = [views.of_one_type(values) for values in zip(*(part.values for part in parts), strict=True)]
+    if not all(wholes):
+        return parts
+    values = [whole.with_tensor(views.moved_rows(whole.tensor, entry.order)) for whole in wholes if whole]
+    return [Planned(entry.gguf, entry.shape, values, parts[0].sources)]
 
 
 def _split(runs: list[Typed], entry: Fused) -> list[Typed]:
@@ -127,7 +123,7 @@ def _split(runs: list[Typed], entry: Fused) -> list[Typed]:
     return [_to_part(piece, part) for piece, part in zip(pieces, entry.parts, strict=True)]
 
 
-def _converted_heads(source: Unwritten, entry: LatentHeads) -> Iterator[tuple[str, Shape, list[Typed]]]:
+def _planned_heads(source: Unwritten, entry: LatentHeads) -> Iterator[Planned]:
     halves = [source.take_typed(f"{entry.module}.{kind}") for kind in (HEAD_KEYS, HEAD_VALUES)]
     if runs := source.take(f"{entry.module}.weight"):
         whole, (heads, rank, key_size) = _single(runs), entry.keys.shape
@@ -138,7 +134,7 @@ def _converted_heads(source: Unwritten, entry: LatentHeads) -> Iterator[tuple[st
             for cut, half in ((_head_keys, entry.keys), (_head_values, entry.values))
         ]
     for half, value in zip((entry.keys, entry.values), halves, strict=True):
-        yield half.gguf, half.shape, [value] if value else []
+        yield Planned(half.gguf, half.shape, [value] if value else [], [])
 
 
 def _head_keys(heads: int, key_size: int, whole: torch.Tensor) -> torch.Tensor:
@@ -191,36 +187,3 @@ def _to_gguf(value: Typed, transforms: Sequence[Transform], stored: Shape) -> Ty
     if value.input_order != file_order:
         raise CheckpointError(f"{value.tensor} has its columns in another order than config.json implies")
     return value
-
-
-def _outgoing(name: str, shape: Shape, values: list[Typed], out: Path) -> Outgoing:
-    first = values[0]
-    is_stack = len(first.tensor.shape) < len(shape)
-    if is_stack and (len(values) < shape[0] or len({value.type for value in values}) > 1):
-        raise CheckpointError(f"{first.tensor}: GGUF needs all of a layer's experts, and in one type")
-    is_matrix = len(shape) > 1 and name.endswith(".weight") and not name.endswith(FLOAT32_MATRICES)
-    type_name = first.type if first.is_packed or is_matrix else "float32"
-    info = TensorInfo(name, TYPE_NUMBERS[type_name], shape, out, 0)
-    stored = info.stored()
-    for value in values:
-        if value.tensor.shape != stored.shape[is_stack:] or (value.tensor.dtype == "uint8") != info.is_packed:
-            wanted = list(stored.shape[is_stack:])
-            raise CheckpointError(f"{value.tensor} does not fit config.json, which implies {stored.dtype} {wanted}")
-    return Outgoing(info, _chunks(values, stored.dtype))
-
-
-def _outgoing_sidecars(name: str, values: list[Typed], out: Path) -> Iterator[Outgoing]:
-    for suffix, _ in values[0].sidecars:
-        scales = array("f", [dict(value.sidecars)[suffix].read().item() for value in values])
-        info = TensorInfo(f"{name.removesuffix('.weight')}.{suffix}", TYPE_NUMBERS["float32"], (len(scales),), out, 0)
-        yield Outgoing(info, [scales.tobytes()])
-
-
-def _chunks(values: list[Typed], dtype: str) -> Iterator[bytes]:
-    import torch
-
-    for value in values:
-        step = max(1, CHUNK_BYTES * value.rows // value.tensor.nbytes)
-        for start in range(0, value.rows, step):
-            rows = value.tensor.read(slice(start, start + step)).to(getattr(torch, dtype))
-            yield rows.contiguous().view(torch.uint8).numpy().tobytes()
