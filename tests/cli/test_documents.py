@@ -76,6 +76,7 @@ def test_files_saved_on_windows_are_read_like_clean_ones(model, tmp_path):
     assert transformers.GenerationConfig.from_pretrained(out).eos_token_id == [2, 7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "damage", "cause"),
     [

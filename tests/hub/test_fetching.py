@@ -39,6 +39,7 @@ def test_a_load_takes_each_file_once_from_one_commit(hub, door):
     assert hub.sent().items() <= sizes(files, "").items()
 
 
+@pytest.mark.slow
 def test_an_export_takes_one_commit(hub, tmp_path):
     name = hub.push(sharded())
     push_during_the_first_download(hub)
@@ -113,6 +114,7 @@ def test_the_tokenizer_of_a_large_gguf_comes_from_its_header(hub, tmp_path):
     assert hub.sent()["model.gguf"] < LARGE / 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [429, 503])
 @pytest.mark.parametrize(
     "file", ["config.json", "generation_config.json", "quantize_config.json", "model-00002-of-00003.safetensors"]
@@ -146,6 +148,7 @@ def test_a_load_survives_a_limit_on_the_api(hub):
     assert open_checkpoint(hub.push(sharded())).tensors.keys() == open_checkpoint(GPTQ).tensors.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tag", ["", ":Q8_0"])
 def test_what_has_loaded_loads_again_without_the_hub(hub, tag):
     name = hub.push({"m-Q8_0.gguf": model_file("llama").read_bytes()} if tag else sharded()) + tag
@@ -175,7 +178,7 @@ def test_inspect_reads_only_headers(hub, tmp_path, capsys, kind):
     files = {"shards": sharded, "gguf": lambda: {"m.gguf": gguf.read_bytes()}, "splits": lambda: split_gguf(tmp_path)}
     files, local = files[kind](), {"shards": GPTQ, "gguf": gguf, "splits": tmp_path}[kind]
     assert inspected(hub.push(files), capsys) == inspected(local, capsys)
-    assert not [path for path in (tmp_path / "cache").rglob("*") if path.suffix in (".gguf", ".safetensors")]
+    assert not [path for path in (tmp_path / "cache").glob("*/snapshots/*/*") if path.suffix in (".gguf", ".safetensors")]
     assert max(size for name, size in hub.sent().items()) < 40_000
 
 

@@ -62,6 +62,7 @@ def test_a_path_with_a_colon_is_no_tag(tmp_path):
     assert find_checkpoint(touched(tmp_path, ["a/m-b.gguf", "a:b/own.gguf"]) / "a:b")[1] == "own.gguf"
 
 
+@pytest.mark.slow
 def test_a_tag_works_at_every_door(tagged, tmp_path, capsys):
     wanted = logits(packed(LLAMA))
     for door in AutoModelForCausalLM, LlamaForCausalLM:
@@ -82,6 +83,7 @@ def test_a_tag_works_for_quantizing_and_scoring(tagged, tmp_path):
     assert qx("eval", tagged, tmp_path / "out", "--reference", tagged, "--text", tmp_path / "a.txt") == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["local", "hub"])
 def test_a_model_is_found_again_by_its_name(hub, tmp_path, place):
     """As PEFT does for an adapter's base, and TRL for the tokenizer and the reference model."""
@@ -108,6 +110,20 @@ def test_an_adapter_names_the_revision_of_its_base(hub):
     files = with_values(files_in(LORA), "adapter_config.json", base_model_name_or_path=base, revision="4bit")
     wanted = peft.PeftModel.from_pretrained(packed(GPTQ), LORA)
     assert torch.equal(logits(packed(hub.push(files, "someone/lora"))), logits(wanted))
+
+
+@pytest.mark.slow
+def test_an_adapter_on_the_hub_brings_its_chat_template(hub, tmp_path):
+    name = hub.push(files_in(LORA) | {"chat_template.jinja": b"{{ 'its own' }}"}, "someone/lora")
+    assert qx("dequantize", GPTQ, tmp_path / "out", "--adapter", name) == 0
+    assert load_tokenizer(tmp_path / "out").chat_template == "{{ 'its own' }}"
+
+
+def test_a_tag_picks_a_llama_cpp_lora(hub):
+    file = model_file("adapter")
+    name = hub.push({"lora-F32.gguf": file.read_bytes(), "lora-Q8_0.gguf": b""}, "someone/lora")
+    found, wanted = (peft.PeftModel.from_pretrained(packed(LLAMA), path) for path in (f"{name}:F32", str(file)))
+    assert torch.equal(logits(found), logits(wanted))
 
 
 def test_a_generation_config_beside_a_gguf_is_applied(hub, tmp_path):
