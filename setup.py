@@ -42,8 +42,8 @@ class BuildEachForItsIsa(build_ext):
     def build_extensions(self):
         # Without a compiler, qx installs and says at run time that it is slow. With one, a failure stops the install,
         # since pip shows nothing of a build that succeeds.
-        if not self.compiles("#include <Python.h>\n#include <vector>\n"):
-            self.warn("there is no C++ compiler or no Python.h, so qx will run on its slow reference kernels")
+        if self.compiler.compiler_type != "unix" or not self.compiles("#include <Python.h>\n#include <vector>\n"):
+            self.warn("there is no GCC or Clang, or no Python.h, so qx will run on its slow reference kernels")
             self.extensions.clear()
             return
         if "clang" not in subprocess.check_output([*self.compiler.compiler_cxx, "--version"], text=True):
@@ -77,6 +77,7 @@ class BuildEachForItsIsa(build_ext):
                 inputs = [
                     source,
                     self.compiler.compiler_so,
+                    self.compiler.compiler_cxx,
                     flags,
                     options["macros"],
                     *(Path(it).read_bytes() for it in (source, *depends)),

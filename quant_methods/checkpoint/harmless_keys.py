@@ -37,14 +37,15 @@ _BY_WRITER = {
         enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input gradient_accumulate_steps iters lr minmax_lr
         low_gpu_mem_usage nsamples seqlen scale_dtype super_bits super_group_size quant_block_list regex_config
         to_quant_block_names supported_types static_attention_dtype static_attention_granularity static_kv_dtype
-        static_kv_granularity attention_input_activations model_free
+        static_kv_granularity attention_input_activations model_free train_bs use_quant_input
     """,
     "compressed-tensors": """
         quantization_status global_compression_ratio run_compressed use_optimized_inference
     """,
+    # What `quantization` holds is read as a config of its own.
     "ModelOpt": """
         producer exclude_modules pre_quant_scale kv_cache_quant_algo kv_cache_quantized_layers kv_cache_schema_version
-        kv_cache_deployment_supported
+        kv_cache_deployment_supported quantization
     """,
     "exllamav3": "vision_bits mtp_bits original_quantization_config",
 }

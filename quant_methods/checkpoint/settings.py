@@ -171,6 +171,8 @@ def _configs(location: Location, config: dict[str, Any]) -> Iterator[tuple[str, 
                 if not isinstance(written, dict):
                     raise CheckpointError(f"{location}: {key} in {source} is not an object")
                 yield source, written, None
+                if isinstance(inner := written.get("quantization"), dict):  # as in ModelOpt's side file
+                    yield f"quantization in {source}", inner, None
     if isinstance(written := config.get("quantization"), dict) and {"bits", "group_size"} <= written.keys():
         yield "quantization in config.json", written, "mlx"
     for name, method in SIDE_FILES.items():

@@ -135,7 +135,7 @@ def _unknown(settings: Settings, keys: Keys, path: str = "") -> Iterator[str]:
             settings.choice(key, keys.choices[key])
         elif key in keys.objects:
             yield from _unknown(settings.section(key), keys.objects[key], f"{path}{spelling}.")
-        elif key in keys.entries:
+        elif key in keys.entries and isinstance(value, dict):
             for entry in settings.sections(key).values():
                 yield from _unknown(entry, keys.entries[key], f"{path}{spelling}.*.")
         elif key in REFUSED:

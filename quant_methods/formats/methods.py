@@ -120,11 +120,11 @@ def _compressed_tensors(checkpoint: Checkpoint, settings: Settings) -> Weights:
 
 
 def _fp8(checkpoint: Checkpoint, settings: Settings) -> Weights:
-    settings_of = _dynamic(settings)
     expert_dtypes = [settings.values.get("expert_dtype"), *_config_values(checkpoint, "expert_dtype")]
     has_fp4_experts = "fp4" in expert_dtypes or "deepseek_v4" in _model_types(checkpoint)
     # Only GPTQModel writes these keys, and its scales divide.
     divides = "weight_scale_semantics" in settings.values or "weight_scale_method" in settings.values
+    settings_of = _dynamic(settings) if divides else Overrides(settings, {}, "dynamic")
     for name, dtype in _narrow_modules(checkpoint).items():
         suffix = next((suffix for suffix in FP8_SCALES if f"{name}.{suffix}" in checkpoint.tensors), FP8_SCALES[0])
         if has_fp4_experts and "int8" in dtype and ".experts." in name:

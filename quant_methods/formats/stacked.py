@@ -20,8 +20,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from quant_methods.checkpoint.contents import MAX_EXPERTS
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES, DerivedTensor, FileTensor, StoredTensor, transposed
 from quant_methods.errors import CheckpointError
+from quant_methods.families.names import EXPERT_PROJECTIONS
 from quant_methods.families.storage import storage_of
 from quant_methods.formats.reader import Tensors
 from quant_methods.formats.stored import StoredWeight
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
 
     from quant_methods.weights.packed import PackedWeight
 
-MAX_EXPERTS = 4096
+MAX_STACKED = 4096
 STACK_KEY = re.compile(
     r"(?P<experts>(.*\.)?experts)\.(?P<projection>(gate_up|gate|up|down)_proj)([._](?P<suffix>\w+))?"
 )
@@ -105,12 +107,14 @@ def unstack(
     unstacked, positions = dict(tensors), {}
     for experts, projections in _stack_keys(tensors).items():
         weights = {name: tensors[keys["weight"]] for name, keys in projections.items() if "weight" in keys}
-        quantized = [name for name, weight in weights.items() if weight.dtype not in (*FLOAT_DTYPES, "float64")]
+        quantized = [name for name, weight in weights.items() if _is_quantized_stack(weight)]
         if not quantized:
             continue
         inputs_first = _has_inputs_first(weights, config, method)
         for projection in quantized:
             stacks = _stacks(tensors, projections[projection], inputs_first, method)
+            if len(positions) > len(EXPERT_PROJECTIONS) * MAX_EXPERTS:
+                raise CheckpointError(f"{weights[projection]} is past the limit of {MAX_EXPERTS} experts in all layers")
             for stack in stacks.values():
                 del unstacked[stack.key]
             for index in range(weights[projection].shape[0]):
@@ -120,6 +124,10 @@ def unstack(
                 positions[name] = Position(index, stacks)
                 unstacked |= {f"{name}.{suffix}": stack.share(index) for suffix, stack in stacks.items()}
     return unstacked, positions
+
+
+def _is_quantized_stack(weight: StoredTensor) -> bool:
+    return len(weight.shape) > 2 and weight.dtype not in (*FLOAT_DTYPES, "float64")
 
 
 def _stack_keys(tensors: Tensors) -> dict[str, dict[str, dict[str, str]]]:
@@ -176,9 +184,9 @@ def _widths(weights: Mapping[str, StoredTensor], inputs_first: bool, method: str
 
 def _stacks(tensors: Tensors, keys: Mapping[str, str], inputs_first: bool, method: str) -> dict[str, Stack]:
     codes, stacks = tensors[keys["weight"]], {}
-    if len(codes.shape) not in (3, 4) or not 0 < codes.shape[0] <= MAX_EXPERTS:
-        raise CheckpointError(f"{codes} has the wrong shape for a stack of at most {MAX_EXPERTS} experts")
-    if not any(suffix.startswith("weight_scale") for suffix in keys):
+    if 0 in codes.shape or codes.shape[0] > MAX_STACKED:
+        raise CheckpointError(f"{codes} has the wrong shape for a stack of at most {MAX_STACKED} experts")
+    if not keys.keys() & {"weight_scale", "weight_scale_inv", "qscale_weight"}:
         raise CheckpointError(f"{codes} is a stack of quantized experts, and lacks its tensor of scales")
     for suffix, key in keys.items():
         tensor = tensors[key]

@@ -51,6 +51,11 @@ def test_mistrals_names_for_scales():
     assert torch.equal(read_layer(tensors, {"quant_method": "fp8"}), fp8(20, 96).float() * tensors["qscale_weight"])
 
 
+def test_a_plain_layer_in_a_module_named_experts_is_no_stack():
+    tensors = {"weight": fp8(20, 96), "weight_scale": torch.ones(1)}
+    assert torch.equal(read_layer(tensors, {"quant_method": "fp8"}, "mlp.experts.up_proj"), fp8(20, 96).float())
+
+
 def test_an_embedding_has_one_scale_among_layers_with_blocks():
     tensors = {"weight": fp8(200, 96), "weight_scale": torch.tensor([0.5])}
     found = read_layer(tensors, {"quant_method": "fp8", "weight_block_size": [128, 128]})

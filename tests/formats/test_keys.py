@@ -93,6 +93,7 @@ def test_the_config_alone_is_enough_to_refuse(method, settings, message):
     ("method", "settings", "unknown"),
     [
         ("gptq", {"Twist": 1, "unset": None, "meta": {"note": 1}}, ["Twist"]),
+        ("fp8", {"dynamic": True}, ["dynamic"]),
         ("gptq", {"weight_scale_semantics": "inverse"}, ["weight_scale_semantics"]),
         ("gptq", {"dynamic": {"a": {"twist": 1}, "b": {"twist": 2, "bits": 8}}}, ["dynamic.*.twist"]),
         ("auto-round", {"extra_config": {"a": {"twist": 1, "act_bits": 8}}}, ["extra_config.*.twist"]),
@@ -121,4 +122,13 @@ def test_a_key_that_only_a_side_file_has_is_refused_too(tmp_path):
     folder = copy_of("gptq-4bit-g32-asym-descact", tmp_path)
     edit_json(folder / "quantize_config.json", lambda config: config.update(rotation_config=HADAMARD))
     with pytest.raises(CheckpointError, match="rotation_config"):
+        find_weights(open_checkpoint(folder))
+
+
+def test_modelopts_settings_may_be_nested_in_config_json(tmp_path):
+    folder = copy_of("gptq-4bit-g32-asym-descact", tmp_path)
+    (folder / "quantize_config.json").unlink()
+    nested = {"quant_method": "modelopt", "quantization": {"quant_algo": "W4A8_AWQ"}}
+    edit_json(folder / "config.json", lambda config: config.update(quantization_config=nested))
+    with pytest.raises(CheckpointError, match="quant_algo 'w4a8_awq'"):
         find_weights(open_checkpoint(folder))
