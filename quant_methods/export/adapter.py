@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from quant_methods.formats.overrides import Overrides
 # With any of these set, the adapted layer is not W + scale * B A.
 _REFUSED_OPTIONS = (
     *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "megatron_config"),
-    *("monteclora_config", "trainable_token_indices", "use_bdlora", "use_qalora"),
+    *("monteclora_config", "use_bdlora", "use_qalora"),
 )
 # These subtract from the base weight before training, so the adapter belongs to another base.
 _REFUSED_INITS = ("pissa", "olora", "corda", "loftq", "astra", "lora_ga")
@@ -33,6 +34,7 @@ HEAD_TASKS = {
     "QUESTION_ANS": "QUESTION_ANSWERING",
 }
 _HEAD_CLASSES = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
+_PEFT_WRAPPERS = ("base_layer", "original_module", "modules_to_save", "token_adapter")
 _ROLES = {
     **dict.fromkeys(("lora_A.weight", "lora_embedding_A"), "a"),
     **dict.fromkeys(("lora_B.weight", "lora_embedding_B"), "b"),
@@ -59,8 +61,9 @@ class Lora:
 class Adapter:
     source: Path  # its file, or the folder of its files
     loras: list[Lora]
-    replacements: dict[str, StoredTensor]  # whole tensors: modules_to_save, trained biases, resized embeddings
-    saved_modules: tuple[str, ...] = ()  # the ends of the names of modules that were trained as copies, and so untied
+    replacements: dict[str, StoredTensor]  # of the model's own parameters: trained biases, resized embeddings
+    copies: dict[str, StoredTensor] = field(default_factory=dict)  # modules_to_save, which are tied to nothing
+    token_rows: dict[str, tuple[list[int], StoredTensor]] = field(default_factory=dict)  # tokens and their rows
     task: str | None = None  # PEFT's task_type
     model_class: str | None = None  # that it was trained on, which PEFT records if there is no task
 
@@ -70,7 +73,7 @@ class Adapter:
         return self.task in HEAD_TASKS or str(self.model_class).endswith(_HEAD_CLASSES)
 
     def changed_keys(self) -> list[str]:
-        return [*(f"{lora.module}.weight" for lora in self.loras), *self.replacements]
+        return [*(f"{lora.module}.weight" for lora in self.loras), *self.replacements, *self.copies, *self.token_rows]
 
 
 def read_adapter(path: str | Path, base_config: dict[str, Any]) -> Adapter:
@@ -83,12 +86,12 @@ def read_adapter(path: str | Path, base_config: dict[str, Any]) -> Adapter:
         tensors = {key: MemoryTensor.of(key, tensor) for key, tensor in loaded.items()}
 
     modules: dict[str, dict[str, StoredTensor]] = {}
-    replacements = {}
+    whole = {}
     for key, tensor in tensors.items():
         key = key.removeprefix("base_model.model.")
         module, found, rest = key.partition(".lora_")
         if not found:
-            replacements[key] = tensor
+            whole[key] = tensor
         elif role := _ROLES.get(f"lora_{rest}"):
             modules.setdefault(module, {})[role] = tensor
         else:
@@ -96,11 +99,39 @@ def read_adapter(path: str | Path, base_config: dict[str, Any]) -> Adapter:
     if not modules:
         raise CheckpointError(f"{source} has no LoRA tensors")
     reader = _LoraReader(config, source)
-    loras = [reader.lora(module, modules) for module in modules]
-    saved = tuple(map(str, config.get("modules_to_save") or ()))
     origin = config.get("auto_mapping")
-    model_class = origin.get("base_model_class") if isinstance(origin, dict) else None
-    return Adapter(source, loras, replacements, saved, str(config.get("task_type")), model_class)
+    adapter = Adapter(
+        source,
+        [reader.lora(module, modules) for module in modules],
+        replacements={},
+        task=str(config.get("task_type")),
+        model_class=origin.get("base_model_class") if isinstance(origin, dict) else None,
+    )
+    for key, tensor in whole.items():
+        _add_tensor(adapter, key, tensor, config)
+    return adapter
+
+
+def _add_tensor(adapter: Adapter, key: str, tensor: StoredTensor, config: dict[str, Any]) -> None:
+    """One that is no part of a LoRA."""
+    parts = key.split(".")
+    name = ".".join(part for part in parts if part not in _PEFT_WRAPPERS)
+    saved = tuple(f"{module}." for module in config.get("modules_to_save") or ())
+    if parts[-1] == "trainable_tokens_delta":
+        module = name.rpartition(".")[0]
+        adapter.token_rows[f"{module}.weight"] = _trained_tokens(module, config), tensor
+    elif "original_module" not in parts and any(module in name for module in saved):
+        adapter.copies[name] = tensor
+    else:
+        adapter.replacements[name] = tensor
+
+
+def _trained_tokens(module: str, config: dict[str, Any]) -> Any:
+    indices = config.get("trainable_token_indices")
+    if isinstance(indices, dict):
+        own = (found for name, found in indices.items() if module.endswith(name))
+        return next(chain(own, indices.values()), None)  # a tied head follows the embedding
+    return indices
 
 
 def _read_peft(location: Location) -> tuple[Path, dict[str, Any], dict[str, StoredTensor]]:

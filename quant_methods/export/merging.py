@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 
@@ -21,7 +21,11 @@ def merge(tensors: Tensors, blueprint: Blueprint, adapter: Adapter) -> Tensors:
     merger = _Merger(blueprint.for_merging(tensors, adapter), blueprint, adapter)
     merger.untie()
     for name, tensor in adapter.replacements.items():
+        merger.replace(name, tensor, with_twins=True)
+    for name, tensor in adapter.copies.items():
         merger.replace(name, tensor)
+    for name, (tokens, rows) in adapter.token_rows.items():
+        merger.replace_rows(name, tokens, rows)
     for lora in adapter.loras:
         merger.add(lora)
     return merger.restacked()
@@ -69,9 +73,9 @@ class _Merger:
                 absent = [key for key in group if key not in stored]
                 self._insert(dict.fromkeys(absent, self._tensors[stored[0]]))
                 tied = [stored[0], *absent]
-                self._twins |= {key: [twin for twin in tied if common_name(twin) not in touched] for key in tied}
+                self._twins |= dict.fromkeys(tied, tied)
 
-    def replace(self, name: str, tensor: StoredTensor) -> None:
+    def replace(self, name: str, tensor: StoredTensor, with_twins: bool = False) -> None:
         parent, _, stack = name.rpartition(".")
         if stack in EXPERT_STACKS and len(tensor.shape) == 3 and not self._find(name):
             for key, matrix in experts.unstacked(name, tensor, self._stacking(parent)).items():
@@ -87,9 +91,28 @@ class _Merger:
             raise self._misfit(tensor, key)
         if (tensor.dtype in FLOAT_DTYPES) != (self._tensors[key].dtype in FLOAT_DTYPES):
             raise self._misfit(tensor, key)
-        self._tensors[key] = tensor
-        if not parent.endswith(self._adapter.saved_modules):  # PEFT loads it into the parameter that they share
-            self._tensors |= dict.fromkeys(self._twins.get(key, ()), tensor)
+        twins = self._twins_without_own(key, self._adapter.replacements) if with_twins else []
+        self._tensors |= dict.fromkeys([key, *twins], tensor)
+
+    def _twins_without_own(self, key: str, names: Iterable[str]) -> list[str]:
+        """Those that were tied to it, and that the adapter does not name too."""
+        if key not in self._twins:
+            return []
+        own = {found for name in names for found in self._find(name)}
+        return [twin for twin in self._twins[key] if twin not in own]
+
+    def replace_rows(self, name: str, tokens: list[int], rows: StoredTensor) -> None:
+        key = self._key(name)
+        count, *width = self._tensors[key].shape
+        is_listed = isinstance(tokens, list) and all(type(token) is int and 0 <= token < count for token in tokens)
+        if not is_listed:
+            raise CheckpointError(
+                f"{self._source}: trainable_token_indices does not name rows of {key}, which has {count}"
+            )
+        if rows.shape != (len(tokens), *width):
+            raise self._misfit(rows, key)
+        for target in key, *self._twins_without_own(key, self._adapter.token_rows):
+            self._tensors[target] = _with_rows(self._tensors[target], tokens, rows)
 
     def add(self, lora: Lora) -> None:
         parent, _, projection = lora.module.rpartition(".")
@@ -159,6 +182,15 @@ class _Merger:
 
 def _computed(like: StoredTensor, reader: Callable[[slice], torch.Tensor]) -> StoredTensor:
     return DerivedTensor(like.name, "float32", like.shape, reader)
+
+
+def _with_rows(base: StoredTensor, tokens: list[int], rows: StoredTensor) -> StoredTensor:
+    def read(run: slice) -> torch.Tensor:
+        values, places = base.read(run).float(), torch.tensor(tokens) - run.indices(base.shape[0])[0]
+        inside = (places >= 0) & (places < len(values))
+        return values.index_copy_(0, places[inside], rows.read()[inside].float())
+
+    return _computed(base, read)
 
 
 def _halves(lora: Lora, interleaved: bool) -> Iterator[Lora]:

@@ -23,6 +23,11 @@ CASES = {
         "llama",
         {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     ),
+    "trained tokens": ("llama", {"target_modules": ["v_proj"], "trainable_token_indices": [21, 4]}),
+    "trained tokens of both": (
+        "llama",
+        {"target_modules": ["v_proj"], "trainable_token_indices": {"embed_tokens": [21, 4], "lm_head": [5]}},
+    ),
     "biases": ("qwen2", {"target_modules": ["v_proj"], "bias": "all", "lora_bias": True}),
     "conv1d": ("gpt2", {"target_modules": ["c_attn", "c_proj", "wte"]}),
     "conv1d dora": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),

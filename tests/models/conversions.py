@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from qx import QxConfig
 from qx.cli import dequantize as command
 from qx.quantizing import Recipe, calibration, pipeline, quantize
 from qx.transformers.experts import is_stacked, stacked_names
 from qx.transformers.modules import PackedModule
 from tests.corpus import relative_error
+from tests.models import checks
 
 ROWS = torch.randint(3, 190, (6, 48), generator=torch.Generator().manual_seed(2))
 
@@ -32,12 +32,10 @@ class Conversions:
         self.wanted = tiny.run(self.stock(self.dense))
 
     def stock(self, folder):
-        model, report = self.tiny.auto_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-        assert not any(report.values()), report
-        return model
+        return checks.stock(self.tiny, folder)
 
     def packed(self, folder):
-        return self.tiny.auto_class.from_pretrained(folder, dtype=torch.float32, quantization_config=QxConfig())
+        return checks.packed(self.tiny, folder)
 
     def dequantized(self, source, name, *options):
         """Stock transformers' output on the result. A refusal is raised."""
@@ -53,6 +51,10 @@ class Conversions:
         found = self.dequantized(self.rounded, "plain")
         assert 0 < usual_error(found, self.wanted) < 0.06
         assert relative_error(self.tiny.run(self.packed(self.rounded)), found) < 1e-4
+
+    def fp8(self):
+        wanted = self.tiny.run(checks.check_fp8(self.tiny, self.folder))
+        assert relative_error(self.dequantized(self.folder / "fp8", "from-fp8"), wanted) < 1e-4
 
     def adapter_on_packed(self):
         model = self.packed(self.rounded)

@@ -160,7 +160,8 @@ class ModelBlueprint(Blueprint):
 
     def for_merging(self, tensors: Tensors, adapter: Adapter) -> Tensors:
         touched = {_owner(name) for key in adapter.changed_keys() for name in (key, self.in_model(key))}
-        self._replaced = {common_name(name) for key in adapter.replacements for name in (key, self.in_model(key))}
+        replaced = adapter.replacements | adapter.copies
+        self._replaced = {common_name(name) for key in replaced for name in (key, self.in_model(key))}
         stored = {self._key_for(name): name for name in tensors if not self._is_single_expert(name)}
         result = dict(tensors)
         for keys, parameters in self._meta.conversions({key: tensors[name] for key, name in stored.items()}):
