@@ -27,7 +27,7 @@ def save_side_files(
         if source.generation_config:
             writer.write_json("generation_config.json", source.generation_config)
         try:
-            load_tokenizer(location.root, gguf_file=gguf_file, **location.hub_options).save_pretrained(folder)
+            load_tokenizer(location, gguf_file=gguf_file).save_pretrained(folder)
         except CheckpointError as error:  # the weights are still of use, with the original model's tokenizer
             logger.warning("qx: warning: no tokenizer is written: %s", error)
     if adapter is not None and adapter.source.is_dir():

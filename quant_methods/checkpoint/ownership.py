@@ -15,7 +15,6 @@ _TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "chat_template.jinja", "chat_template.json"),
 )
-_BYTE_PAIRS = ("vocab.json", "merges.txt")  # alone, either could be anything
 _SETTINGS = (
     *("generation_config.json", "processor_config.json"),
     *("preprocessor_config.json", "video_preprocessor_config.json"),
@@ -36,8 +35,8 @@ def model_files(folder: Path) -> list[Path]:
 
 def companion_files(folder: Path) -> list[Path]:
     """The tokenizer, the chat templates, and the generation and processor configs."""
-    has_pairs = all((folder / name).exists() for name in _BYTE_PAIRS)
-    names = (*_TOKENIZER, *_SETTINGS, *(_BYTE_PAIRS if has_pairs else ()))
+    byte_pairs = ("vocab.json", "merges.txt") if (folder / "merges.txt").exists() else ()  # alone, it could be any list
+    names = (*_TOKENIZER, *_SETTINGS, *byte_pairs)
     return _files([*(folder / name for name in names), *folder.glob("additional_chat_templates/*.jinja")])
 
 

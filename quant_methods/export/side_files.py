@@ -7,7 +7,8 @@ import shutil
 from fnmatch import fnmatch
 from pathlib import Path
 
-from quant_methods.checkpoint.documents import read_json, read_text
+from quant_methods.checkpoint.documents import copy_document
+from quant_methods.checkpoint.handover import is_document
 from quant_methods.checkpoint.location import Location
 
 logger = logging.getLogger(__name__)
@@ -23,35 +24,18 @@ TOKENIZER_FILES = (
 )
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _KEPT = (*TOKENIZER_FILES, "generation_config.json", "*processor_config.json", "*.py", "LICEN[SC]E*", "NOTICE*")
-_JSON = (
-    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "chat_template.json"),
-    "*_config.json",
-)
-_TEXT = (*_JSON, "*.jinja", "merges.txt", "vocab.txt")
 
 
 def copy_side_files(location: Location, folder: Path, patterns: tuple[str, ...] = _KEPT) -> None:
     """Copy the tokenizer, chat templates, generation and processor configs, model code and licence."""
-    templates = Path(location.root, location.subfolder).glob("additional_chat_templates/*.jinja")
-    names = {*_USUAL, *location.list_files(), *(f"{path.parent.name}/{path.name}" for path in templates)}
-    for name in sorted(names):
-        if _matches(name, patterns) and (source := location.find(name)):
+    templates = location.folder.glob("additional_chat_templates/*.jinja")
+    names = {*_USUAL, *location.list_files(or_cached=True), *(f"{path.parent.name}/{path.name}" for path in templates)}
+    wanted = sorted(name for name in names if any(fnmatch(name, pattern) for pattern in patterns))
+    for name, source in zip(wanted, location.map(location.find, wanted), strict=True):
+        if source is not None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            _copy(source, folder / name)
-
-
-def _copy(source: Path, target: Path) -> None:
-    """Text loses its byte-order mark: transformers would skip such a JSON file, and put a template's in the prompt."""
-    if _matches(target.name, _JSON):
-        read_json(source)  # a damaged one is refused now, by name, and not by whoever opens the result
-    if _matches(target.name, _TEXT):
-        target.write_bytes(read_text(source).encode())
-    else:
-        shutil.copyfile(source, target)
-
-
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch(name, pattern) for pattern in patterns)
+            copy = copy_document if is_document(name) else shutil.copyfile
+            copy(source, folder / name)
 
 
 def adapter_beside(location: Location, gguf_file: str | None) -> Path | None:

@@ -26,7 +26,7 @@ from quant_methods.checkpoint.documents import read_json, write_json
 from quant_methods.checkpoint.staging import INSIDE, RECEIPT, Stage, refuse_full_disk
 from quant_methods.export.shards import Blocks, Shards
 
-__all__ = ["MAX_SHARD_SIZE", "Blocks", "CheckpointWriter"]
+__all__ = ["MAX_SHARD_SIZE", "Blocks", "CheckpointWriter", "check_output"]
 
 MAX_SHARD_SIZE = 5 * 10**9
 _SIDE_FILE_ROOM = 32 * 2**20
@@ -57,8 +57,7 @@ class CheckpointWriter:
         files = sorted(file for source in sources for file in _source_files(source))
         if any(self.out in (file.parent.resolve(), file.resolve().parent) for file in files):
             raise FileExistsError(f"{out} holds the source, which is never overwritten: name another folder")
-        if self.out.is_file():
-            raise FileExistsError(f"{out} is a file: name a folder")
+        check_output(out, force)
         stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         described = json.dumps([job, stamps, nbytes, max_shard_size], sort_keys=True, default=str)
         self._job = hashlib.sha256(described.encode()).hexdigest()
@@ -72,8 +71,8 @@ class CheckpointWriter:
         receipt = read_json(self.out / RECEIPT) if (self.out / RECEIPT).is_file() else {}
         if receipt.get("job") == self._job:
             self.is_finished, self.result = True, receipt.get("result")
-        elif not force and any(path.name != INSIDE for path in self.out.glob("*")):
-            raise FileExistsError(f"{out} is not empty: pass --force to replace the checkpoint in it")
+        elif not force:
+            _refuse_unless_empty(out)
 
         self._stage.claim()
         try:
@@ -120,7 +119,8 @@ class CheckpointWriter:
         """Until the receipt goes, the same command knows that it has nothing left to do."""
         self._stage.remove()
         beside = Stage(self.out, beside=True)  # if a killed run made `out`
-        if beside.mark.is_file() and beside.mark.read_text() == self._job:
+        is_ours = beside.mark.is_file() and beside.mark.read_text() == self._job
+        if is_ours or (beside.folder.is_dir() and not any(beside.folder.iterdir())):
             beside.remove()
         (self.out / RECEIPT).unlink()
 
@@ -144,6 +144,20 @@ class CheckpointWriter:
                 self._stage.remove()
             problem = f"{self.out} needs {needed / 1e9:,.2f} GB more, and its disk has {free / 1e9:,.2f} GB free"
             raise OSError(errno.ENOSPC, problem)
+
+
+def check_output(out: str | Path, force: bool) -> None:
+    """The refusals that need no source, for a command to make before it downloads one."""
+    if Path(out).is_file():
+        raise FileExistsError(f"{out} is a file: name a folder")
+    may_be_ours = Stage(Path(out).resolve()).is_sealed or Path(out, RECEIPT).is_file()
+    if not force and not may_be_ours:
+        _refuse_unless_empty(out)
+
+
+def _refuse_unless_empty(out: str | Path) -> None:
+    if any(path.name != INSIDE for path in Path(out).glob("*")):
+        raise FileExistsError(f"{out} is not empty: pass --force to replace the checkpoint in it")
 
 
 def _empty(folder: Path) -> None:

@@ -10,15 +10,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quant_methods.checkpoint import find_checkpoint, open_checkpoint
+from quant_methods.checkpoint import Checkpoint, find_checkpoint, open_checkpoint
 from quant_methods.checkpoint.gguf.writing import write_gguf
+from quant_methods.checkpoint.location import Location
+from quant_methods.checkpoint.opening import preview_checkpoint
+from quant_methods.checkpoint.staging import refuse_full_disk
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.errors import CheckpointError
 from quant_methods.export.dense import dense_checkpoint, unquantized_tensors, write_tensors
 from quant_methods.export.side_files import ADAPTER_FILES, adapter_beside, copy_side_files, leave_adapter_out
-from quant_methods.export.writer import MAX_SHARD_SIZE, CheckpointWriter
+from quant_methods.export.writer import MAX_SHARD_SIZE, CheckpointWriter, check_output
 from quant_methods.families.names import EMBEDDINGS, HEADS, leaf
 from quant_methods.formats import find_weights
+from quant_methods.formats.activation_scales import without_activation_scales
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.quantize import layouts
 from quant_methods.quantize.layouts import AWQ_VERSIONS, COMPRESSED_TENSORS, GPTQ_FORMATS, Scheme
@@ -51,19 +55,14 @@ def convert(
     if format not in FORMATS:
         raise ValueError(f"the format is one of {', '.join(FORMATS)}, not {format!r}")
     location, gguf_file = find_checkpoint(model, gguf_file, revision=revision)
-    source = open_checkpoint(location.root, gguf_file, revision=revision)
-    if not (weights := find_weights(source)):
-        raise _refusal(format, f"{model} is not quantized")
-    if gguf_file:
-        raise _refusal(format, f"{gguf_file} is a GGUF file, and only safetensors are converted")
+    _refuse_early(model, preview_checkpoint(location, gguf_file), gguf_file, format)
     if format == "gguf":
-        if source.quantization.get("quant_method") != "qx":
-            raise _refusal(format, f"{model} did not come from a GGUF file")
-        if Path(out).is_dir() or (Path(out).exists() and not (force and Path(out).suffix == ".gguf")):
-            raise FileExistsError(f"{out} exists: name another file, or pass --force to replace a .gguf file")
-        if location.find("adapter_config.json"):
-            leave_adapter_out(location, "a GGUF file holds none, and merging it would change the weights")
-        return write_gguf(source, out, location)
+        return _to_gguf(location, Path(out), force)
+    check_output(out, force)
+    source = open_checkpoint(location)
+    weights = find_weights(source)
+    if format in AWQ_VERSIONS:  # their readers apply act.scales, which are then kept as they are
+        weights = without_activation_scales(weights)
 
     config, kept = dense_checkpoint(source).config, unquantized_tensors(source, weights)
     schemes = _schemes(weights, format)
@@ -89,6 +88,27 @@ def convert(
         settings = layouts.quantization_config(format, schemes, layouts.dense_layers(kept))
         layouts.publish(writer, config, settings)
         progress(len(weights), len(weights))
+
+
+def _refuse_early(model: str | Path, preview: Checkpoint, gguf_file: str | None, format: str) -> None:
+    if not find_weights(preview):
+        raise _refusal(format, f"{model} is not quantized")
+    if gguf_file:
+        raise _refusal(format, f"{gguf_file} is a GGUF file, and only safetensors are converted")
+    if format == "gguf" and preview.quantization.get("quant_method") != "qx":
+        raise _refusal(format, f"{model} did not come from a GGUF file")
+
+
+def _to_gguf(location: Location, out: Path, force: bool) -> None:
+    if out.is_dir() or (out.exists() and not (force and out.suffix == ".gguf")):
+        raise FileExistsError(f"{out} exists: name another file, or pass --force to replace a .gguf file")
+    if location.find("adapter_config.json"):
+        leave_adapter_out(location, "a GGUF file holds none, and merging it would change the weights")
+    try:
+        write_gguf(open_checkpoint(location), out, location)
+    except OSError as error:
+        refuse_full_disk(error, f"while writing {out}")
+        raise
 
 
 def _refusal(format: str, reason: str) -> CheckpointError:

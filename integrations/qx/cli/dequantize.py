@@ -7,6 +7,7 @@ import sys
 from importlib.metadata import version
 
 from quant_methods.checkpoint import find_checkpoint, open_checkpoint
+from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from qx.cli.arguments import add_model_arguments, add_output_arguments
 from qx.cli.terminal import one_line, progress_bar, size
@@ -22,16 +23,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     location, gguf_file = find_checkpoint(args.model, args.gguf_file, revision=args.revision)
-    source = open_checkpoint(location.root, gguf_file, revision=args.revision)
+    preview = preview_checkpoint(location, gguf_file)
 
     from quant_methods.export.dense import read_adapter, write_tensors
     from quant_methods.export.side_files import adapter_to_merge
-    from quant_methods.export.writer import CheckpointWriter
+    from quant_methods.export.writer import CheckpointWriter, check_output
     from qx.exporting import dense_checkpoint
     from qx.side_files import save_side_files
 
+    check_output(args.out, args.force)
     adapter_path = adapter_to_merge(location, gguf_file, args.adapter)
-    adapter = read_adapter(adapter_path, source.config) if adapter_path else None
+    adapter = read_adapter(adapter_path, preview.config) if adapter_path else None
+    source = preview if location.is_local else open_checkpoint(location, gguf_file)
     dense = dense_checkpoint(source, args.dtype, adapter, args.device)
     nbytes = sum(tensor.nbytes for tensor in dense.tensors.values())
     with CheckpointWriter(

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", metavar="MODEL", nargs="+", help="a folder, a .gguf file or a Hub id")
     parser.add_argument("--reference", metavar="DENSE", required=True, help="the model that they were made from")
     parser.add_argument(
-        "--text", metavar="FILE", type=Path, required=True, help="text that they were not calibrated on"
+        "--text", metavar="FILE", type=Path, required=True, help="text or JSON Lines, not calibrated on; - is stdin"
     )
     parser.add_argument("--max-tokens", metavar="N", type=positive_integer, help="(default: the whole text)")
     parser.add_argument("--row-length", metavar="N", type=positive_integer, default=512, help="(default: 512 tokens)")

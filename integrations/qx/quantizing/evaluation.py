@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto import modeling_auto
 
-from quant_methods.checkpoint import open_checkpoint
+from quant_methods.checkpoint import find_checkpoint, open_checkpoint
 from quant_methods.checkpoint.contents import Checkpoint
+from quant_methods.checkpoint.location import Location
+from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.export.dense import check_device
-from qx.quantizing.text import token_rows
+from qx.quantizing.text import as_rows, read_tokens
 from qx.transformers import QxConfig
 from qx.transformers.tokenizer import load_tokenizer
 
@@ -31,11 +34,24 @@ class Score(NamedTuple):
     tokens: int
 
 
-def load_model(path: str | Path, dtype: torch.dtype | str, device: str, **options: Any) -> Any:
+def load_model(path: str | Path | Location, dtype: torch.dtype | str, device: str, **options: Any) -> Any:
     """Any checkpoint, packed if it is stored so."""
-    return AutoModelForCausalLM.from_pretrained(
-        path, quantization_config=QxConfig(), dtype=dtype, device_map=device, trust_remote_code=False, **options
-    )
+    location, gguf_file = find_checkpoint(path, options.pop("gguf_file", None), revision=options.pop("revision", None))
+    options |= {"gguf_file": gguf_file, "dtype": dtype, "device_map": device, "trust_remote_code": False}
+    return _auto_class(location, gguf_file).from_pretrained(location, quantization_config=QxConfig(), **options)
+
+
+def _auto_class(location: Location, gguf_file: str | None) -> Any:
+    """Scores are of the next token, so the model must predict that from text alone."""
+    config = preview_checkpoint(location, gguf_file).config
+    kind = config.get("model_type")
+    # transformers can put a causal head on an encoder, which then sees the token that it is asked for.
+    is_encoder = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_decoder")
+    if is_encoder or config.get("is_encoder_decoder"):
+        raise ValueError(f"{location} is an encoder or an encoder-decoder ({kind}), and only a decoder can be scored")
+    sees_images = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    is_causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return AutoModelForImageTextToText if sees_images and not is_causal else AutoModelForCausalLM
 
 
 @torch.no_grad()
@@ -54,11 +70,14 @@ def evaluate(
     check_device(device)
     if row_length < 3 or (max_tokens is not None and max_tokens < 1):
         raise ValueError("a row needs at least three tokens, and max_tokens is at least 1")
-    paths, tokenizer = [reference, *models], load_tokenizer(reference)
-    checkpoints = [open_checkpoint(path) for path in paths]
-    if next(token_rows(Path(text), tokenizer, row_length), None) is None:
-        raise ValueError(f"{text} holds no text to evaluate on")
-    loaded = [load_model(path, dtype, device) for path in paths]
+    paths = [reference, *models]
+    places = [find_checkpoint(path) for path in paths]
+    tokenizer = load_tokenizer(places[0][0], gguf_file=places[0][1])
+    runs = read_tokens(Path(text), tokenizer)
+    for place in places:  # before any is downloaded
+        _auto_class(*place)
+    checkpoints = [open_checkpoint(*place) for place in places]
+    loaded = [load_model(location, dtype, device, gguf_file=gguf_file) for location, gguf_file in places]
     configs = [model.config.get_text_config() for model in loaded]
     for path, config in zip(paths, configs, strict=True):
         if config.vocab_size != configs[0].vocab_size:
@@ -66,7 +85,7 @@ def evaluate(
         row_length = min(row_length, getattr(config, "max_position_embeddings", None) or row_length)
 
     sums, tokens = torch.zeros(len(paths), 3, dtype=torch.float64), 0
-    for row in token_rows(Path(text), tokenizer, row_length):
+    for row in as_rows(runs, tokenizer, row_length):
         ids = torch.tensor(row if max_tokens is None else row[: max_tokens - tokens + 1], device=device)
         for index, model in enumerate(loaded):
             logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0]

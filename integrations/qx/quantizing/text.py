@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,48 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from quant_methods.errors import CheckpointError
+from qx.quantizing.passages import read_passages
 
 CHUNK = 1 << 16  # characters tokenized at a time
 CANDIDATES = 64  # rows read from a calibration file for each one used
 SAMPLED_TOGETHER = 64
 
 
+def read_tokens(path: Path, tokenizer: Any) -> Iterator[list[int]]:
+    """The file's tokens, a run at a time. The first is read at once, so that a bad or empty file is refused early."""
+    runs = _runs(path, tokenizer)
+    first: list[int] = []
+    for run in runs:
+        first += run
+        if len(first) > 1:
+            return chain([first], runs)
+    raise ValueError(f"{path} holds no text")
+
+
+def _runs(path: Path, tokenizer: Any) -> Iterator[list[int]]:
+    """Records follow one another as documents do in training: after a start token, or else an end token."""
+    prefix = _prefix(tokenizer)
+    ending = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    separator: list[int] = []  # the first row's prefix starts the first passage
+    for passage in read_passages(path, tokenizer, CHUNK):
+        yield separator
+        for index, chunk in enumerate(passage.chunks):
+            run = tokenizer(chunk, add_special_tokens=False, verbose=False).input_ids
+            repeats_prefix = passage.is_chat and index == 0 and run[:1] == prefix
+            yield run[1:] if repeats_prefix else run
+        separator = prefix or ([] if passage.is_chat else ending)
+
+
 def token_rows(path: Path, tokenizer: Any, length: int) -> Iterator[list[int]]:
-    """The file in rows of `length` tokens and then a shorter one. Each starts as the tokenizer starts a text."""
+    return as_rows(read_tokens(path, tokenizer), tokenizer, length)
+
+
+def as_rows(runs: Iterator[list[int]], tokenizer: Any, length: int) -> Iterator[list[int]]:
+    """Rows of `length` tokens and then a shorter one. Each starts as the tokenizer starts a text."""
     prefix = _prefix(tokenizer)
     room, pending = length - len(prefix), []
-    for chunk in _chunks(path):
-        pending += tokenizer(chunk, add_special_tokens=False, verbose=False).input_ids
+    for run in runs:
+        pending += run
         whole = len(pending) - len(pending) % room
         yield from (prefix + pending[start : start + room] for start in range(0, whole, room))
         del pending[:whole]
@@ -37,25 +67,9 @@ def _prefix(tokenizer: Any) -> list[int]:
     return first if first == [tokenizer.bos_token_id] else []
 
 
-def _chunks(path: Path) -> Iterator[str]:
-    """Cut before a space, where tokenizers also cut."""
-    carried = ""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            while fresh := file.read(CHUNK):
-                cut = fresh.rfind(" ") if " " in fresh else len(fresh)
-                yield carried + fresh[:cut]
-                carried = fresh[cut:]
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from error
-    yield carried
-
-
 def rows_from_file(path: Path, tokenizer: Any, count: int, length: int, seed: int) -> Tensor:
     """At most `count` rows, drawn from the first `count * CANDIDATES` of the file."""
     rows = [torch.tensor(row) for row in islice(token_rows(path, tokenizer, length), count * CANDIDATES)]
-    if not rows:
-        raise ValueError(f"{path} holds no text to calibrate on")
     rows = [row for row in rows if len(row) == len(rows[0])]
     return torch.stack(random.Random(seed).sample(rows, min(count, len(rows))))
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -17,18 +17,20 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter
 from transformers.integrations import peft as transformers_peft
 
+from quant_methods.checkpoint.documents import write_json
 from quant_methods.checkpoint.gguf.adapter import read_gguf_adapter
-from quant_methods.checkpoint.location import HUB_OPTIONS
+from quant_methods.checkpoint.handover import ADAPTER_CONFIG, fetch_adapter
 from qx.seams import SeamError, after_import, engine_seams, wrap
 from qx.transformers import expert_adapters, overwriting, parallel
 from qx.transformers.experts import SplitExperts
 from qx.transformers.modules import PackedModule, mark_untied, refuse_if_offloaded, uncounted_parameters
+from qx.transformers.sources import FILE_OPTIONS, file_options
 
 
 def install() -> None:
     wrap(transformers_peft, "get_model_conversion_mapping", _conversions)
     wrap(transformers_peft.PeftAdapterMixin, "load_adapter", _load_adapter)
-    wrap(transformers_peft.PeftAdapterMixin, "load_adapter", partial(_accept_gguf, 0, "peft_model_id"))
+    wrap(transformers_peft.PeftAdapterMixin, "load_adapter", partial(_open_adapter, 0, "peft_model_id"))
     overwriting.install()
     after_import("peft", _wrap_peft)
 
@@ -42,13 +44,15 @@ def _wrap_peft(peft: ModuleType) -> None:
             wrap(conversion, "convert_peft_config_for_transformers", _convert_config)
             wrap(conversion, "convert_peft_adapter_state_dict_for_transformers", _convert_tensors)
             wrap(peft.utils.save_and_load, "get_embedding_layer_name", _embedding_to_save)
+            for module in peft, peft.peft_model, peft.utils, peft.utils.save_and_load:  # each has its own name for it
+                wrap(module, "get_peft_model_state_dict", _tensors_to_save)
             wrap(peft.utils.other.ModulesToSaveWrapper, "update", _unpack_trained_copy)
             for module in peft.utils.other, peft.tuners.tuners_utils:
                 wrap(module, "_get_module_names_tied_with_embedding", _find_tied)
             wrap(tuner, "_check_merge_allowed", _untie_before_merging)
             wrap(peft.PeftModel, "get_nb_trainable_parameters", _count_parameters)
-            wrap(peft.PeftModel, "from_pretrained", partial(_accept_gguf, 1, "model_id"))
-            wrap(peft.PeftModel, "load_adapter", partial(_accept_gguf, 0, "model_id"))
+            wrap(peft.PeftModel, "from_pretrained", partial(_open_adapter, 1, "model_id"))
+            wrap(peft.PeftModel, "load_adapter", partial(_open_adapter, 0, "model_id"))
     except SeamError as error:  # no reason to break PEFT for other models
         wrap(tuner, "inject_adapter", partial(_refuse, str(error)))
 
@@ -59,22 +63,39 @@ def _refuse(reason: str, original: Callable[..., Any], tuner: Any, model: nn.Mod
     return original(tuner, model, *args, **kwargs)
 
 
-def _accept_gguf(
+def _open_adapter(
     position: int, keyword: str, original: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Hand a llama.cpp LoRA file, which is the argument at `position` or `keyword`, to a loader as a PEFT folder."""
+    """Hand a loader its adapter, which is the argument at `position` or `keyword`, as a checked local PEFT folder."""
     path = args[position] if len(args) > position else kwargs.get(keyword)
     model: Any = owner if position == 0 else args[0] if args else kwargs.get("model")
-    if not (str(path).lower().endswith(".gguf") and _is_qx(model)):
+    # With a config or tensors from the caller, the folder need not be a whole adapter.
+    is_partial = any(kwargs.get(key) is not None for key in ("config", "peft_config", "adapter_state_dict"))
+    is_partial = is_partial or any(hasattr(argument, "peft_type") for argument in args[position + 1 :])
+    if path is None or not _is_qx(model) or (is_partial and not str(path).lower().endswith(".gguf")):
         return original(owner, *args, **kwargs)
-    config, tensors = read_gguf_adapter(str(path), model.config.to_dict())
-    with TemporaryDirectory() as folder:
-        config["base_model_name_or_path"] = model.name_or_path
-        Path(folder, "adapter_config.json").write_text(json.dumps(config))
-        save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, f"{folder}/adapter_model.safetensors")
+    inner = kwargs.get("adapter_kwargs") or {}
+    local = fetch_adapter(path, **file_options(kwargs) | file_options(inner))
+    kwargs = {key: value for key, value in kwargs.items() if key not in FILE_OPTIONS}
+    if inner:
+        kwargs["adapter_kwargs"] = {key: value for key, value in inner.items() if key not in FILE_OPTIONS}
+    with _as_peft_folder(local, model) as folder:
         if keyword in kwargs:
             return original(owner, *args, **kwargs | {keyword: folder})
         return original(owner, *args[:position], folder, *args[position + 1 :], **kwargs)
+
+
+@contextmanager
+def _as_peft_folder(path: Path, model: Any) -> Iterator[str]:
+    """`path` is such a folder already, or a llama.cpp LoRA file."""
+    if path.is_dir():
+        yield str(path)
+        return
+    config, tensors = read_gguf_adapter(path, model.config.to_dict())
+    with TemporaryDirectory() as folder:
+        write_json(Path(folder, ADAPTER_CONFIG), config | {"base_model_name_or_path": model.name_or_path})
+        save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, f"{folder}/adapter_model.safetensors")
+        yield folder
 
 
 def _is_qx(model: nn.Module) -> bool:
@@ -124,10 +145,32 @@ def _load_adapter(
         tensors = kwargs.get("adapter_state_dict")
         if tensors is None and peft_model_id is not None:
             given = kwargs | (kwargs.get("adapter_kwargs") or {})
-            options = {key: given[key] for key in (*HUB_OPTIONS, "subfolder") if given.get(key)}
-            tensors = load_peft_weights(str(peft_model_id), device="cpu", **options)
+            tensors = load_peft_weights(str(peft_model_id), device="cpu", **file_options(given))
         kwargs["adapter_state_dict"] = tensors and expert_adapters.unstack(tensors, model)
     return original(model, peft_model_id, *args, **kwargs)
+
+
+def _tensors_to_save(original: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """PEFT learns of added tokens from the base's config.json, and a GGUF file has none."""
+    base = _base_model(model)
+    if _is_qx(base) and len(args) < 4 and kwargs.get("save_embedding_layers", "auto") == "auto" and _is_resized(base):
+        kwargs["save_embedding_layers"] = True
+    return original(model, *args, **kwargs)
+
+
+def _base_model(model: nn.Module) -> Any:
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+
+
+def _is_resized(model: Any) -> bool:
+    """Whether the embedding or the head has another number of tokens than its checkpoint."""
+    origins, ends = model.hf_quantizer.origins, (model.get_input_embeddings(), model.get_output_embeddings())
+    for name, module in model.named_modules():
+        pieces = module in ends and (origins.packed.get(name) or origins.dense.get(f"{name}.weight"))
+        stored = sum(piece.stop - piece.start for piece in pieces or ())
+        if stored and stored != module.weight.shape[0]:
+            return True
+    return False
 
 
 def _embedding_to_save(original: Callable[..., Any], model: nn.Module, layer: nn.Module, *args: Any) -> Any:
@@ -145,7 +188,7 @@ def _unpack_trained_copy(original: Callable[..., None], wrapper: Any, *args: Any
 
 def _find_tied(original: Callable[..., list[str]], model: Any) -> list[str]:
     """PEFT looks for tied parameters called `weight`, and would train a packed embedding apart from its head."""
-    base: Any = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    base = _base_model(model)
     if not (_is_qx(base) and isinstance(keys := base._tied_weights_keys, dict)):
         return original(model)
     base._tied_weights_keys = keys | {
@@ -170,6 +213,7 @@ def _untie_before_merging(original: Callable[..., None], tuner: Any) -> None:
         return
     if isinstance(head, PackedModule):
         head.tied_to = embedding.tied_to = ()
+        head.packed = nn.Parameter(head.packed.data, requires_grad=False)  # the same bytes, and no longer one weight
     else:
         head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
     mark_untied(model)

@@ -87,15 +87,25 @@ def source_tensors(model: Any, origins: Origins) -> tuple[dict[str, torch.Tensor
 
 
 def _still_tied(model: Any, state: Mapping[str, torch.Tensor]) -> set[str]:
-    """The keys of tied weights. A head that was given a weight of its own is untied in the config."""
-    pairs = model.get_expanded_tied_weights_keys(all_submodels=True).items()
-    for pair in pairs:
-        one, other = (state.get(key, state.get(f"{key.removesuffix('weight')}packed")) for key in pair)
-        if one is not None and other is not None and not one.equal(other):
-            mark_untied(model)
-            model.all_tied_weights_keys = {}
-            return set()
-    return {key for pair in pairs for key in pair}
+    """The keys that a load will tie again. A head that was given a weight of its own is untied in the config."""
+    pairs = model.get_expanded_tied_weights_keys(all_submodels=True)
+    if not all(_are_equal(pair, state) for pair in pairs.items()):
+        mark_untied(model)
+        model.all_tied_weights_keys, pairs = {}, {}
+    if not pairs and _always_ties(model.config):  # as T5 does, wherever a tensor is not stored
+        pairs = model._tied_weights_keys or {}
+    return {key for pair in pairs.items() if _are_equal(pair, state) for key in pair}
+
+
+def _always_ties(config: Any) -> bool:
+    if getattr(config, "tie_word_embeddings", True) or not config.is_encoder_decoder:
+        return False
+    return type(config).from_dict(config.to_dict()).tie_word_embeddings
+
+
+def _are_equal(keys: tuple[str, str], state: Mapping[str, torch.Tensor]) -> bool:
+    one, other = (state.get(key, state.get(f"{key.removesuffix('weight')}packed")) for key in keys)
+    return one is None or other is None or one.equal(other)
 
 
 def _take(model: Any, name: str, pieces: list[Piece[StoredWeight]], state: dict[str, torch.Tensor]) -> Iterator[Held]:

@@ -7,6 +7,8 @@ and otherwise calls the module's own code, as it does when an adapter, a hook or
 from __future__ import annotations
 
 import inspect
+import sys
+import weakref
 from collections.abc import Callable
 from functools import cache
 from types import MethodType
@@ -15,20 +17,35 @@ from typing import Any
 import torch
 from torch import Tensor, is_autocast_enabled, is_grad_enabled, nn
 from torch.compiler import is_compiling
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.nn import functional
 from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from quant_methods.kernels import cpu, ops
 from quant_methods.kernels.cpu import layers
 from quant_methods.kernels.ops import is_direct
-from qx.transformers.experts import ACTIVATIONS
+from qx.transformers.experts import activation_name
 from qx.transformers.modules import only_multiplies
 
 MARK = "_qx_attention"
 UNROUTED = nn.Module()  # given any `self` that it knows, a handle's forward would come back to its replacement
 HALVES = (torch.bfloat16, torch.float16)
 REPLACED: dict[type, Any] = {}  # each class's forward, as it was when it qualified
+HELPERS: dict[type, tuple[dict[str, Any], Any]] = {}  # for a rotary function, its globals and their `rotate_half`
+
+
+class Shortcut:
+    """A method that does not keep its module alive. A bound one would, until the cycle collector ran."""
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
+        self.__func__, self.module = function, weakref.ref(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.module(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shortcut, (self.__func__, self.module())
 
 
 def add_shortcuts(model: nn.Module) -> None:
@@ -37,13 +54,15 @@ def add_shortcuts(model: nn.Module) -> None:
         if hasattr(module, "is_causal"):
             setattr(module, MARK, True)
         if _has_forward_of(module, LlamaRMSNorm):
-            _replace_forward(module, _normalize)
+            _replace_forward(module, Shortcut(_normalize, module))
         if _has_forward_of(module, LlamaMLP):
-            _replace_forward(module, _feed_forward)
+            _replace_forward(module, Shortcut(_feed_forward, module))
         # transformers gives each attention module its own handle on the function, for hub kernels to replace.
         for function in vars(module).get("_kernel_funcs", {}).values():
             if _is_rotary(function.__class__):
-                _replace_forward(function, _rotate)
+                names = vars(sys.modules[type(module).__module__])
+                HELPERS.setdefault(type(function), (names, names.get("rotate_half")))
+                _replace_forward(function, MethodType(_rotate, function))  # it must be a method, and holds no weight
 
 
 def remove_shortcuts(model: nn.Module) -> None:
@@ -77,7 +96,7 @@ def _is_rotary(function_class: Any) -> bool:
 
 def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     if "forward" not in vars(module):
-        module.forward = MethodType(forward, module)
+        module.forward = forward
         REPLACED[type(module)] = type(module).forward
 
 
@@ -92,7 +111,7 @@ def _normalize(self: Any, hidden_states: Tensor) -> Tensor:
 
 
 def _rotate(self: Any, *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 4 and not kwargs and not is_grad_enabled() and is_direct(args[0]):
+    if len(args) == 4 and not kwargs and not is_grad_enabled() and is_direct(args[0]) and _rotates_as_before(self):
         query, key, cosines, sines = args
         query, key = layers.rotate(query, cosines, sines), layers.rotate(key, cosines, sines)
         if query is not None and key is not None:
@@ -100,34 +119,36 @@ def _rotate(self: Any, *args: Any, **kwargs: Any) -> Any:
     return type(self).forward(UNROUTED, *args, **kwargs)
 
 
+def _rotates_as_before(function: nn.Module) -> bool:
+    if _is_patched(function):
+        return False
+    names, rotate_half = HELPERS[type(function)]
+    return names.get("rotate_half") is rotate_half
+
+
 def _feed_forward(self: Any, x: Tensor) -> Tensor:
     children = self._modules
-    gate, up, down, function = children["gate_proj"], children["up_proj"], children["down_proj"], children.get("act_fn")
-    if (activation := ACTIVATIONS.get(type(function))) is None or _is_patched(self):
-        return type(self).forward(self, x)
-    hooked = (
-        function._forward_hooks or function._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks
-    )
-    plain = not hooked and only_multiplies(gate) and only_multiplies(up) and only_multiplies(down)
-    if not plain or not _is_inference(x) or (cpu.HAS_AMX and cpu.suits_amx(x)):
+    gate, up, down = children.get("gate_proj"), children.get("up_proj"), children.get("down_proj")
+    activation = activation_name(children.get("act_fn"))
+    plain = only_multiplies(gate) and only_multiplies(up) and only_multiplies(down) and not _is_patched(self)
+    if activation is None or not plain or not _is_inference(x) or (cpu.HAS_AMX and cpu.suits_amx(x)):
         return type(self).forward(self, x)
     run = layers.feed_forward if is_direct(x) else torch.ops.qx.feed_forward
     data = gate._parameters["packed"], up._parameters["packed"], down._parameters["packed"]
     return run(x, *data, gate.layout.key, up.layout.key, down.layout.key, activation, down.exact or ops.ALWAYS_EXACT)
 
 
-# Pickle stores a bound method by its name, so a pickled model comes back with its classes' own.
-_normalize.__name__ = _feed_forward.__name__ = "forward"
-
-
 @cache
 def _wrap_sdpa() -> None:
     stock: Callable[..., Any] = AttentionInterface()["sdpa"]
+    if stock is not sdpa_attention_forward:  # the user's own
+        return
 
     def sdpa(
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, *args: Any, **kwargs: Any
     ) -> Any:
         ours = getattr(module, MARK, False) and not args and _is_inference(query) and not _asks_for_more(kwargs)
+        ours = ours and functional.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
         if not ours or not layers.attention_is_faster(queries := query.shape[2]):
             return stock(module, query, key, value, attention_mask, *args, **kwargs)
         causal, scale = kwargs.get("is_causal"), kwargs.get("scaling")

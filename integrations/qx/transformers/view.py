@@ -9,11 +9,14 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from quant_methods.kernels import ops
+from qx.transformers.aliases import TO_NUMPY, SharedWeight, call_watching
 
 if TYPE_CHECKING:
     from qx.transformers.modules import PackedModule
 
 _PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_NEED_STORAGE = (*TO_NUMPY, torch.Tensor.tolist, torch.Tensor.__dlpack__, torch.Tensor.apply_, torch.Tensor.map_)
+_ATTRIBUTES = (torch.Tensor.dtype.__get__, torch.Tensor.device.__get__, torch.Tensor.shape.__get__)
 
 
 class WeightView(torch.Tensor):
@@ -22,87 +25,110 @@ class WeightView(torch.Tensor):
     Products and look-ups run packed. Any other read dequantizes, and a write makes the owner an ordinary dense module.
     """
 
-    owner: PackedModule
+    shared: SharedWeight
     transposed: bool  # relative to [out, in]
-    stored_transposed: bool  # how the dense module holds it
-    is_derived: bool  # made by `detach` or `t`, so unfreezing it, as `nn.Parameter(weight.T)` does, spares the owner
+    is_derived: bool  # made by `data`, `detach` or `t`: it can be unfrozen alone, and keeps its values if replaced
+    dense: torch.Tensor | None = None  # once the owner is dense, as it holds it
     _is_param = True  # passes for an nn.Parameter, which `tie_weights` demands
     _is_hf_initialized = True  # or a parent, such as GPT-2's attention, would write random values through it
 
     @staticmethod
-    def __new__(cls, owner: PackedModule, transposed: bool, is_derived: bool = False) -> WeightView:
-        layout = owner.layout
-        shape = (layout.out_features, layout.in_features)[:: -1 if transposed else 1]
-        view = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=owner.dense_dtype, device=owner.packed.device)
-        view.owner, view.transposed, view.stored_transposed = owner, transposed, owner.transposed
-        view.is_derived = is_derived
+    def __new__(cls, owner: PackedModule | SharedWeight, transposed: bool, is_derived: bool = False) -> WeightView:
+        shared = owner if isinstance(owner, SharedWeight) else SharedWeight.of(owner)
+        rows, columns = (shared.layout.out_features, shared.layout.in_features)[:: -1 if transposed else 1]
+        strides = (columns, 1) if transposed == shared.transposed else (1, rows)
+        dtype, device = shared.dtype_source.dtype, shared.packed.device
+        view = torch.Tensor._make_wrapper_subclass(cls, (rows, columns), strides, dtype=dtype, device=device)
+        view.shared, view.transposed, view.is_derived = shared, transposed, is_derived
+        shared.views[id(view)] = view
         return view
 
     @property
+    def owner(self) -> PackedModule:
+        return self.shared.owner
+
+    @property
     def is_packed(self) -> bool:
-        """False once a write has made the owner dense. The view then stands for the owner's parameter."""
-        return "packed" in self.owner._parameters
+        """Whether the owner still holds these bytes. After a write, the view stands for the owner's parameter."""
+        return self.shared.is_held
 
     def read(self) -> torch.Tensor:
-        dense = self.owner.dequantize() if self.is_packed else self.owner.weight.data
-        return dense if self.transposed == self.stored_transposed else dense.T
+        if self.dense is None:
+            dense = self.shared.dense_copy().read()
+        else:
+            follows = not self.is_derived and self.shared.parameter is not None
+            dense = self.shared.parameter.data if follows else self.dense
+        return self._oriented(dense)
 
-    def for_writing(self) -> torch.Tensor:
-        if self.is_packed:
-            self.owner.unpack()
-        dense = self.read()
-        # `parameter.data = view` copies the view's storage with no hook in between, so from now on it has the real one.
+    def take_storage(self, dense: torch.Tensor) -> None:
+        """`parameter.data = view` copies the view's storage, so it needs the real one."""
+        self.dense = dense
         with torch._C.DisableTorchFunctionSubclass():
-            vars(torch._C.TensorBase)["data"].__set__(self, dense)
-        return dense
+            vars(torch._C.TensorBase)["data"].__set__(self, self._oriented(dense))
+
+    def _oriented(self, dense: torch.Tensor) -> torch.Tensor:
+        return dense if self.transposed == self.shared.transposed else dense.T
+
+    def _derived(self, transposed: bool) -> torch.Tensor:
+        view = WeightView(self.shared, transposed, is_derived=True)
+        if self.dense is not None:
+            view.take_storage(self._oriented(self.read()))
+        return view
 
     @property
     def data(self) -> torch.Tensor:
-        return self
+        return self.detach()
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if not (isinstance(value, WeightView) and value.owner is self.owner):
-            self.for_writing()
-            value = value.read() if isinstance(value, WeightView) else value
-            self.owner.weight.data = value if self.transposed == self.stored_transposed else value.T
-            self.for_writing()
+        is_view = isinstance(value, WeightView)
+        if is_view and value.shared is self.shared and value.transposed == self.transposed and self.dense is None:
+            return
+        self.shared.unpack()
+        dense = self._oriented(value.read() if is_view else value)
+        if not self.is_derived:
+            self.shared.parameter.data = dense
+        self.take_storage(dense)
 
     @property
     def requires_grad(self) -> bool:
         if self.is_derived:
             return super().requires_grad
-        return not self.is_packed and self.owner.weight.requires_grad
+        return self.shared.parameter is not None and self.shared.parameter.requires_grad
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
         if self.is_derived:
             super().requires_grad_(value)
-        elif value or not self.is_packed:
-            self.for_writing()
-            self.owner.weight.requires_grad_(value)
+        elif value or self.shared.parameter is not None:
+            self.shared.unpack()
+            self.shared.parameter.requires_grad_(value)
 
     def requires_grad_(self, requires_grad: bool = True) -> torch.Tensor:
         self.requires_grad = requires_grad
-        return self if self.is_packed or self.is_derived else self.owner.weight
+        return self if self.shared.parameter is None or self.is_derived else self.shared.parameter
 
     def t(self) -> torch.Tensor:
-        return WeightView(self.owner, not self.transposed, is_derived=True) if self.is_packed else self.read().T
+        return self._derived(not self.transposed) if self.dense is None else self.read().T
 
     T = property(t)
 
     def detach(self) -> torch.Tensor:
-        return WeightView(self.owner, self.transposed, is_derived=True)
+        return self._derived(self.transposed)
 
     def data_ptr(self) -> int:
         """Equal for tied weights, which is what callers ask it for."""
-        return (self.owner.packed if self.is_packed else self.owner.weight).data_ptr()
+        return (self.shared.packed if self.dense is None else self.read()).data_ptr()
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.for_writing()[index] = value
+        self.shared.unpack()
+        self.read()[index] = value
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.read().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.read().__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"WeightView(shape={list(self.shape)}, dtype={self.dtype})"
@@ -110,19 +136,23 @@ class WeightView(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if len(args) > 1 and isinstance(view := args[1], cls) and view.is_packed and not isinstance(args[0], cls):
-            owner = view.owner
+        if len(args) > 1 and isinstance(view := args[1], cls) and view.dense is None and not isinstance(args[0], cls):
+            shared = view.shared
             if func is functional.linear and not view.transposed:
                 bias = args[2] if len(args) > 2 else kwargs.get("bias")
-                return ops.linear(args[0], owner.packed, owner.layout, bias, owner.exact)
+                return ops.linear(args[0], shared.packed, shared.layout, bias, shared.exact)
             if func in _PRODUCTS and view.transposed and not kwargs:
-                return ops.linear(args[0], owner.packed, owner.layout, None, owner.exact)
+                return ops.linear(args[0], shared.packed, shared.layout, None, shared.exact)
             if func is functional.embedding and not view.transposed and kwargs.get("max_norm") is None:
-                return ops.lookup(args[0], owner.packed, owner.layout, view.dtype)
-        if func in (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__reduce_ex__):  # these bypass dispatch
-            return func(args[0].read(), *args[1:], **kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
+                return ops.lookup(args[0], shared.packed, shared.layout, view.dtype)
+        if func in _ATTRIBUTES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        views = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+        copies = [view.shared.dense_copy() for view in views if view.dense is None]  # so they outlive the call
+        if func in _NEED_STORAGE:  # these bypass dispatch
+            return func(args[0].shared.dense_copy().watch(args[0].read()), *args[1:], **kwargs)
+        return call_watching(func, args, kwargs, copies)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -131,6 +161,22 @@ class WeightView(torch.Tensor):
             if argument.alias_info is not None and argument.alias_info.is_write:
                 for written in tree_leaves(args[index] if index < len(args) else kwargs.get(argument.name)):
                     if isinstance(written, cls):
-                        written.for_writing()
+                        written.shared.unpack()
         args, kwargs = tree_map_only(cls, cls.read, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _before_sharing_storage(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """`target.data = source` asks this, and then copies the storage. That of a view would crash the process."""
+    if isinstance(source, WeightView) and source.dense is None and target is not source:
+        if source.is_packed:
+            source.shared.unpack()
+        else:
+            source.take_storage(source.shared.dequantize())
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
+
+
+# Only tensor subclasses have this dispatch key, and the operator never reaches their `__torch_dispatch__`.
+_LIBRARY = torch.library.Library("aten", "IMPL")
+_LIBRARY.impl("_has_compatible_shallow_copy_type", _before_sharing_storage, "PythonTLSSnapshot")
