@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -30,7 +31,8 @@ def load_model(
 ) -> None:
     """Load through the model's own `load_weights`. `is_whole`: this rank has some of every layer and expert."""
     checkpoint, shapes = read_source(folder)
-    weights = find_weights(checkpoint)
+    with warnings.catch_warnings(action="ignore"):  # staging has given them
+        weights = find_weights(checkpoint)
     view = DenseView(checkpoint, weights, shapes)
     sources = view.sources
     layers = [module for module in model.modules() if _method(module)]
