@@ -59,7 +59,7 @@ def check_rounding(tiny, folder):
 
 
 def _is_quantized_by_vendors(key, tensor):
-    in_layer = re.search(r"\.\d+\.", key) and not re.search(r"norm|embed|emb\.|conv1d|bias", key)
+    in_layer = re.search(r"\.\d+\.", key) and not re.search(r"(norm|embed|emb\.|conv1d|bias)\w*\.?\w*$", key)
     is_matrix = tensor.ndim == 2 and key.endswith(".weight") and not is_router(key)
     is_stack = tensor.ndim == 3 and re.search(r"experts\.\w+_proj$|_moe\.(in|out)put_linear\.weight$", key)
     fits = all(size % BLOCK == 0 for size in tensor.shape[-2:])

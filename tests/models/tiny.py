@@ -315,7 +315,7 @@ OVERRIDES = {
     | {"layer_types": ["sliding_attention", "full_attention", "full_attention"]},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, **_EXPERTS},
     "deepseek_v2": _EXPERTS,
-    "dots3_note_text": {"per_layer_config": {}},
+    "dots3_note_text": {"head_dim": 2 * HEAD, "per_layer_config": {}},
     "glm5_next": {"text_config": {"qk_rope_head_dim": 0}},
     "hunyuan_vl": _sections(4, 4, 4, 4),
     "emu3": _IMAGE_MAP | _VQ,

@@ -10,7 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.utils import logging
+
+from qx.transformers.experts import SplitExperts
 
 Readers = dict[str, Callable[[], torch.Tensor]]
 
@@ -44,3 +48,30 @@ class BatchConverter(WeightConverter):
 
     def convert(self, layer_name: str, *args: Any, **kwargs: Any) -> Any:
         return _Batch(self.batches[layer_name])
+
+
+class ExpertsAside:
+    """Keeps wholly packed experts out of a model while transformers loads the rest, and then reads them itself.
+
+    transformers walks through all modules some twenty times in a load, and nearly all of them would be experts.
+    """
+
+    def __init__(self) -> None:
+        self.layers: list[tuple[SplitExperts, dict[str, Any], Readers]] = []
+        self.device: Any = "cpu"
+        self.nbytes = 0  # of those that have been read
+
+    def take(self, module: SplitExperts, readers: Readers) -> None:
+        experts = {str(index): module._modules.pop(str(index)) for index in range(module.count)}
+        self.layers.append((module, experts, readers))
+
+    def put_back(self) -> None:
+        for module, experts, readers in logging.tqdm(self.layers, desc="Loading experts") if self.layers else ():
+            for key, read in readers.items():
+                _, index, leaf, _ = key.rsplit(".", 3)
+                expert = experts[index]
+                layer = expert._modules[leaf]
+                layer._parameters["packed"] = nn.Parameter(read().to(self.device), requires_grad=False)
+                self.nbytes += layer.layout.nbytes
+                vars(expert)["training"] = vars(layer)["training"] = module.training
+            module._modules.update(experts)

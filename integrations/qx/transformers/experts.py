@@ -16,7 +16,7 @@ from transformers.integrations import moe
 
 from quant_methods.kernels import ops
 from quant_methods.weights.packed import PackedWeight
-from qx.transformers.modules import is_intercepted, meta_linear, only_multiplies
+from qx.transformers.modules import bare_linear, is_intercepted, only_multiplies
 
 ACTIVATIONS: dict[object, str] = {
     nn.SiLU: "silu",
@@ -226,13 +226,13 @@ def split(module: Any, projections: tuple[str, str, str], apart: bool = False) -
     else:
         firsts = (up,) if not module.has_gate else (gate, up) if module.is_concatenated or apart else ("gate_up_proj",)
         count, leaves, transposed = len(module.down_proj), [firsts, (down,)], [module.is_transposed] * 2
-    stacks, features = [], {}
+    stacks, weights = [], {}
     for name, names, is_transposed in zip(stacked_names(module), leaves, transposed, strict=True):
         stacked = module.get_parameter(name)
         stacks.append(Stack(name, names, tuple(stacked.shape), is_transposed))
         rows, columns = stacked.numel() // (count * stacked.shape[-1]), stacked.shape[-1]
         inputs, outputs = (rows, columns) if is_transposed else (columns, rows)
-        features |= dict.fromkeys(names, (inputs, outputs // len(names), stacked.dtype))
+        weights |= dict.fromkeys(names, torch.empty(outputs // len(names), inputs, dtype=stacked.dtype, device="meta"))
         path, _, attribute = name.rpartition(".")
         holder = module.get_submodule(path)
         delattr(holder, attribute)
@@ -240,4 +240,4 @@ def split(module: Any, projections: tuple[str, str, str], apart: bool = False) -
     module.count, module.stacks = count, tuple(stacks)
     for index in range(count):
         expert = module._modules[str(index)] = Expert()
-        expert._modules.update({name: meta_linear(*sizes) for name, sizes in features.items()})
+        expert._modules.update({name: bare_linear(nn.Parameter(weight)) for name, weight in weights.items()})

@@ -183,19 +183,20 @@ def placeholder(layout: Layout) -> nn.Parameter:
     return nn.Parameter(torch.empty(layout.nbytes, dtype=torch.uint8, device="meta"), requires_grad=False)
 
 
-def meta_linear(inputs: int, outputs: int, dtype: torch.dtype) -> nn.Linear:
-    """`nn.Linear(inputs, outputs, False, "meta", dtype)` without its initialisation, which is slow even there."""
+def bare_linear(weight: nn.Parameter) -> nn.Linear:
+    """An `nn.Linear` without a bias, and without its initialisation, which is slow even on the meta device."""
     layer = nn.Linear.__new__(nn.Linear)
     nn.Module.__init__(layer)
+    outputs, inputs = weight.shape
     vars(layer).update(in_features=inputs, out_features=outputs)
-    layer._parameters.update(weight=nn.Parameter(torch.empty(outputs, inputs, dtype=dtype, device="meta")), bias=None)
+    layer._parameters.update(weight=weight, bias=None)
     return layer
 
 
 def pack(module: Any, layout: Layout, exact: bool, dtype_source: DtypeSource) -> None:
     """Turn a module on the meta device into a packed one."""
     del module._parameters["weight"]
-    module.__class__ = packed_class(module.__class__)
+    object.__setattr__(module, "__class__", packed_class(module.__class__))  # a module's own is slow
     module._parameters["packed"] = placeholder(layout)
     # Spared from initialisation, unless that is what fills a buffer, such as the scale of Gemma's embedding.
     vars(module).update(layout=layout, exact=exact, dtype_source=dtype_source, _is_hf_initialized=not module._buffers)

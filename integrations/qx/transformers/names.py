@@ -32,6 +32,7 @@ class Names:
         self.respelled = {
             a: b for naming in EXPERT_NAMINGS for a, b in zip(naming, self.expert_projections, strict=True)
         }
+        self._of_first_experts: dict[str, tuple[str, str, str]] = {}
         self.prefix = f"{model.base_model_prefix}."
         self.paths = {name for name, _ in model.named_modules(remove_duplicate=False)} | set(model.state_dict())
         ignored = [*(model._keys_to_ignore_on_load_unexpected or ())]
@@ -42,6 +43,18 @@ class Names:
         self.ignored, self.optional = ignored, model._keys_to_ignore_on_load_missing or ()
 
     def in_model(self, key: str) -> str:
+        """The model's name for a checkpoint's key."""
+        expert = EXPERT_KEY.fullmatch(key)
+        if expert is None:
+            return self._closest(key)
+        # A layer's experts are all renamed alike, and each rule costs a search.
+        first = f"{expert['experts']}.0.{expert['projection']}.{expert['kind']}"
+        if first not in self._of_first_experts:
+            self._of_first_experts[first] = self._closest(first).rpartition(".experts.0.")
+        parent, found, rest = self._of_first_experts[first]
+        return f"{parent}.experts.{expert['index']}.{rest}" if found else self._closest(key)
+
+    def _closest(self, key: str) -> str:
         """The renamed key, with or without the base model's prefix: whichever comes closest to a part of the model."""
         renamed = rename_source_key(key, self.renamings, [])[0]
         expert = EXPERT_KEY.fullmatch(renamed)

@@ -22,7 +22,7 @@ from quant_methods.weights.matrices import round_up
 from qx.fusions import Piece, find_pieces
 from qx.seams import SeamError, engine_seams
 from qx.transformers import experts, omissions
-from qx.transformers.batches import BatchConverter, Readers
+from qx.transformers.batches import BatchConverter, ExpertsAside, Readers
 from qx.transformers.config import QxConfig
 from qx.transformers.dtypes import DtypeSource, lead_with_float, mark_dtype
 from qx.transformers.modules import mark_untied, matrix_shape, pack
@@ -63,6 +63,7 @@ class Placement:
         self.origins = Origins()
         self.state_dict: dict[str, LazyTensor] = {}
         self.batches: dict[str, Readers] = defaultdict(dict)
+        self.aside = ExpertsAside()
 
         weights = find_weights(checkpoint)
         claimed = {key for weight in weights.values() for key in weight.tensors}
@@ -89,6 +90,20 @@ class Placement:
     def converters(self) -> list[Any]:
         batches = {next(iter(readers)): readers for readers in self.batches.values()}
         return [BatchConverter(batches), *self.names.converters]
+
+    def set_experts_aside(self, device_map: Any) -> None:
+        """If the model goes to one device. `aside.put_back` must follow the load."""
+        devices = set(device_map.values()) if isinstance(device_map, dict) else {"cpu"}
+        if isinstance(device_map, str) or len(devices) > 1 or "disk" in devices:
+            return
+        (self.aside.device,) = devices
+        for name, readers in list(self.batches.items()):
+            module = self.modules.get(name)
+            if not isinstance(module, experts.SplitExperts):
+                continue
+            if len(readers) == module.count * sum(len(stack.leaves) for stack in module.stacks):
+                self.aside.take(module, self.batches.pop(name))
+                del self.state_dict[next(iter(readers))]
 
     def finish(self) -> dict[str, list[str]]:
         """Check the loaded model, and let it show its dtype. Gives what `restore_order` needs."""
@@ -120,6 +135,9 @@ class Placement:
         unstackable = any(name.startswith(firsts) and not self.names.converted(name) for name in self.dense)
         if stacks and (all_of_them or unstackable or any(name.startswith(prefixes) for name in self.packed)):
             self.names.stop_stacking_experts(type(self.model).__name__)
+            tied = chain(*self.model.all_tied_weights_keys.items())
+            if key := next((key for key in tied if key.startswith(prefixes)), None):
+                raise CheckpointError(f"qx cannot yet run {type(self.model).__name__} packed: it ties the experts {key}")
             for name, module in stacks.items():
                 projections = self.names.expert_projections
                 experts.split(module, projections, apart=self._has_matrix(f"{name}.0.{projections[0]}"))

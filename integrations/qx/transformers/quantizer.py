@@ -60,8 +60,11 @@ class QxQuantizer(HfQuantizer):
     _placement: Placement
 
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
-        if current_load.get() is None:
+        load = current_load.get()
+        if load is None:
             raise NotRoutedError("pass quantization_config=QxConfig() to from_pretrained")
+        if hasattr(self, "_placement") and not load.is_parallel:  # asked again, once an automatic map is made
+            self._placement.set_experts_aside(kwargs["device_map"])
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         load = current_load.get()
@@ -70,15 +73,18 @@ class QxQuantizer(HfQuantizer):
         with torch.device("cpu"):  # the model is being built on the meta device, and readers need real tensors
             self._placement = Placement(model, load.checkpoint, self.quantization_config, load.key_mapping)
         load.state_dict.update(self._placement.state_dict)
+        self._placement.state_dict = load.state_dict
         self.origins, self.quantization_config.source = self._placement.origins, self._placement.quantization
         if load.is_parallel:
             parallel.adapt_plan(model)
+        else:
+            self._placement.set_experts_aside(kwargs["device_map"])
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         return self._placement.converters  # the names are the model's already
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        self._orders = self._placement.finish()
+        self._orders, aside = self._placement.finish(), self._placement.aside
         del self._placement
         self.origins.converters = [item for item in model._weight_conversions if not isinstance(item, BatchConverter)]
         model._weight_conversions = []
@@ -89,11 +95,13 @@ class QxQuantizer(HfQuantizer):
                 module.__class__ = DenseLinear
         if not self.quantization_config.exact and (shortcuts := _shortcuts()):
             shortcuts.add_shortcuts(model)
+        footprint = model.get_memory_footprint()
+        aside.put_back()
         if logger.parent is not None and logger.parent.isEnabledFor(logging.WARNING):
-            logger.info(self.describe(model))
+            logger.info(self.describe(model, footprint + aside.nbytes))
         return model
 
-    def describe(self, model: Any) -> str:
+    def describe(self, model: Any, footprint: int | None = None) -> str:
         """The format, bits a weight, memory and kernels."""
         weights: Counter[str] = Counter()
         stored = {piece.source for pieces in self.origins.packed.values() for piece in pieces}
@@ -104,7 +112,8 @@ class QxQuantizer(HfQuantizer):
             formats += f", {8 * sum(w.layout.nbytes for w in stored) / weights.total():.2f} bits a weight"
         device = next((p.device for p in model.parameters() if not p.is_meta), "cpu")
         kernels = ops.backend_name(device) + (" exact" if self.quantization_config.exact else "")
-        return f"qx: {formats}, {model.get_memory_footprint() / 1e6:,.1f} MB, {kernels} kernels"
+        footprint = model.get_memory_footprint() if footprint is None else footprint
+        return f"qx: {formats}, {footprint / 1e6:,.1f} MB, {kernels} kernels"
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
