@@ -84,6 +84,10 @@ class GgufFile:
             raise self.error(key, "must hold integers that are not negative")
         return values
 
+    def floats(self, key: str) -> list[float]:
+        """A number for each layer."""
+        return self.metadata.numbers(self._key(key), self.layers).tolist()
+
     def per_layer(self, key: str, default: int | None = None) -> list[int]:
         if not self.is_array(key):
             return [self.integer(key, default, minimum=0)] * self.layers
