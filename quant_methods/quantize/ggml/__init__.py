@@ -1,0 +1,1 @@
+"""Making ggml's block types, and choosing among them."""
