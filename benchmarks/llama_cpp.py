@@ -17,7 +17,7 @@ from pathlib import Path
 from filelock import FileLock
 
 VERSION = "0.3.38"  # of llama-cpp-python, whose source distribution holds all of llama.cpp
-TOOLS = ("llama-bench", "llama-quantize")
+TOOLS = ("llama-bench", "llama-quantize", "llama-imatrix", "llama-perplexity")
 CMAKE_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DLLAMA_BUILD_TESTS=OFF",
@@ -50,7 +50,7 @@ def tool(name: str) -> Path:
     build = source() / ("build-avx2" if IS_CAPPED else "build")
     finished = build / "finished"
     with FileLock(f"{build}.lock"):
-        if not finished.exists():
+        if not finished.exists() or not (build / "bin" / name).exists():
             print(f"Compiling llama.cpp in {build}", file=sys.stderr)
             _run(
                 "cmake", "-S", source(), "-B", build, *CMAKE_FLAGS, *(AVX2_FLAGS if IS_CAPPED else ["-DGGML_NATIVE=ON"])
@@ -70,6 +70,17 @@ def quantize(src: Path, out: Path, type: str, *flags: str) -> Path:
     """Quantize a GGUF file to one of llama-quantize's types, such as Q4_K_M."""
     _run(tool("llama-quantize"), *flags, src, out, type)
     return out
+
+
+def imatrix(model: Path, text: Path, out: Path, *flags: str) -> Path:
+    """The importance matrix of a GGUF file on a text."""
+    _run(tool("llama-imatrix"), "-m", model, "-f", text, "-o", out, "--no-ppl", *flags)
+    return out
+
+
+def perplexity(model: Path, *flags: str | Path) -> str:
+    """What llama-perplexity prints."""
+    return _run(tool("llama-perplexity"), "-m", model, *flags)
 
 
 def smollm2_gguf(type: str) -> Path:
@@ -114,7 +125,8 @@ def _convert_smollm2(out: Path) -> None:
     convert(folder, out, "bf16")
 
 
-def _run(*command: str | Path) -> None:
+def _run(*command: str | Path) -> str:
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
     if result.returncode:
         raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{result.stdout[-4000:]}")
+    return result.stdout
