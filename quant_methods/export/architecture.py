@@ -12,10 +12,6 @@ from typing import Any
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.errors import CheckpointError
 from quant_methods.families.names import EMBEDDINGS, HEADS, is_expert, is_multimodal, leaf
-from quant_methods.families.names import FUSED as FUSED
-from quant_methods.families.names import common_name as common_name
-from quant_methods.families.names import find_module as find_module
-from quant_methods.families.storage import is_conv1d as is_conv1d
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.weights.matrices import round_up
 

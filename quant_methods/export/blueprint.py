@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from quant_methods.errors import CheckpointError
@@ -15,8 +15,19 @@ from quant_methods.export.adapter import Adapter
 from quant_methods.export.architecture import true_shape
 from quant_methods.export.naming import as_the_table_names
 from quant_methods.export.views import Tensors
-from quant_methods.families.names import EMBEDDINGS, EXPERT_KEY, HEAD, HEADS, NUMBERED_PROJECTIONS, find_module, leaf
+from quant_methods.families.names import (
+    EMBEDDINGS,
+    EXPERT_KEY,
+    EXPERT_PROJECTIONS,
+    HEAD,
+    HEADS,
+    NUMBERED_PROJECTIONS,
+    find_module,
+    leaf,
+)
 from quant_methods.families.storage import is_conv1d, storage_of
+from quant_methods.families.table import family_of_config
+from quant_methods.formats.stacked import StackedExpert
 from quant_methods.formats.stored import StoredWeight
 
 
@@ -33,15 +44,21 @@ class Blueprint:
     def is_conv1d(self, module: str) -> bool:
         return is_conv1d(module, self.config)
 
-    def arranged(self, tensors: Tensors) -> Tensors:
-        """Fused, split and stacked as transformers reads them."""
+    def arranged(self, tensors: Tensors, weights: Iterable[StoredWeight]) -> Tensors:
+        """Fused, split and stacked as transformers reads them. `weights` are those that were dequantized."""
         tensors = as_the_table_names(tensors, self.config)
         parents = {match["experts"] for match in map(EXPERT_KEY.fullmatch, tensors) if match}
         if self._storage.stacked_experts:
             return experts.stacked(tensors, {parent: self.stacking(parent) for parent in parents})
         if self._storage.numbered_experts:
             return experts.separated(tensors, dict.fromkeys(parents, NUMBERED_PROJECTIONS))
-        return tensors
+        if family_of_config(self.config):
+            return experts.separated(tensors, dict.fromkeys(parents, EXPERT_PROJECTIONS))
+        # Of any other type, only the way in which it came is known.
+        stacks = {
+            w.name.rsplit(".", 2)[0]: w.stacks[f"{w.name}.weight"] for w in weights if isinstance(w, StackedExpert)
+        }
+        return experts.stacked(tensors, {parent: experts.Stacking(s.is_transposed) for parent, s in stacks.items()})
 
     def stacking(self, module: str) -> experts.Stacking:
         storage = self._storage

@@ -52,7 +52,7 @@ def dense_checkpoint(
             if bias.shape != weight.shape[:1]:
                 raise CheckpointError(f"{bias} has the wrong shape: {name} has {shape[0]} outputs")
             tensors[f"{name}.bias"] = views.narrowed(bias, 0, shape[0])
-    tensors = blueprint.arranged(tensors)
+    tensors = blueprint.arranged(tensors, weights.values())
     if adapter:
         tensors = merge(tensors, blueprint, adapter)
 

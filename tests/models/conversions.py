@@ -16,6 +16,7 @@ from qx.transformers.modules import PackedModule
 from tests.corpus import relative_error
 from tests.models import checks
 
+LOOPED = ("albert",)  # these run a block several times, and it is calibrated on the first
 ROWS = torch.randint(3, 190, (6, 48), generator=torch.Generator().manual_seed(2))
 
 
@@ -98,10 +99,11 @@ class Conversions:
 
         with patch.object(calibration, "BATCH_TOKENS", 150), patch.object(pipeline, "gather_hessians", spy):
             quantize(self.dense, self.folder / "gptq", Recipe("gptq", 8), calibration=ROWS)
-        model = self.packed(self.folder / "gptq")
-        assert usual_error(self.tiny.run(model), self.wanted) < 0.1
+        self.rounded = self.folder / "gptq"  # for the other checks
+        model = self.packed(self.rounded)
+        assert usual_error(self.tiny.run(model), self.wanted) < 0.06
         assert bool(calls) == (model.main_input_name == "input_ids")
-        if calls:
+        if calls and model.config.model_type not in LOOPED:
             wanted = calibration._floats(calls[-1].batches[-1])
             found = _last_arguments(model, type(calls[-1].forward.__self__), ROWS[4:])
             torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-3)

@@ -145,6 +145,16 @@ def test_a_model_with_code_of_its_own_keeps_its_names(hybrid, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_unknown_type_gets_its_stacks_back(tmp_path):
+    tiny = FAMILIES["qwen3_vl_moe"]
+    tiny.build(tmp_path / "dense")
+    checks.check_fp8(tiny, tmp_path)
+    source = edited_copy(tmp_path / "fp8", tmp_path / "novel", model_type="novel", text_config={})
+    dequantize(source, tmp_path / "out")
+    torch.testing.assert_close(read_tensors(tmp_path / "out"), read_tensors(tmp_path / "fp8-values"))
+
+
+@pytest.mark.slow
 def test_without_transformers_the_table_gives_the_same_tensors(tmp_path):
     folders = []
     for name in "gemma4_moe", "qwen3_vl_moe", "gpt_oss", "llama4", "granitemoehybrid":

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from transformers import CONFIG_MAPPING
@@ -114,7 +114,7 @@ class ModelBlueprint(Blueprint):
         name = f"{module}.weight" if module in self._modules else self.in_model(f"{module}.weight")
         return isinstance(self._modules.get(name.removesuffix(".weight")), Conv1D)
 
-    def arranged(self, tensors: Tensors) -> Tensors:
+    def arranged(self, tensors: Tensors, weights: Iterable[StoredWeight]) -> Tensors:
         named: Tensors = {}
         for key, tensor in as_the_table_names(tensors, self.config).items():
             name = self.in_model(key)
