@@ -109,6 +109,9 @@ setup(
             **GOMP,
         ),
         extension("quant_methods.quantize._viterbi", ["quant_methods/quantize/viterbi.cpp"], ["-O3"]),
+        extension(
+            "quant_methods.quantize.ggml._rounding", ["quant_methods/quantize/ggml/rounding.cpp"], ["-O3", "-Wno-psabi"]
+        ),
     ],
     cmdclass={"build_ext": BuildEachForItsIsa},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
