@@ -7,7 +7,7 @@ import sys
 
 STEPS = ("os.rename", "os.remove", "os.rmdir")
 _hooks = []
-sys.addaudithook(lambda event, arguments: event in STEPS and [hook() for hook in _hooks])
+sys.addaudithook(lambda event, arguments: event in STEPS and [hook(arguments) for hook in _hooks])
 
 
 class Killed(BaseException):
@@ -15,16 +15,18 @@ class Killed(BaseException):
 
 
 @contextlib.contextmanager
-def stopped_at(step, how):
+def stopped_at(step, how, first=""):
     """Raise `how` in place of that rename or deletion. After `Killed`, no later one happens either.
 
-    Gives a list, which is empty if the block finished first.
+    Steps count from the one whose path has `first` in it. Gives a list, which is empty if the block finished first.
     """
     taken, stops = 0, []
 
-    def hook():
+    def hook(paths):
         nonlocal taken
         if sys._getframe(2).f_globals["__name__"].startswith("filelock"):  # the system frees a dead process's lock
+            return
+        if not taken and first not in str(paths):
             return
         taken += 1
         if taken == step + 1 or (stops and how is Killed):

@@ -111,9 +111,9 @@ def test_quantize_does_no_layer_twice_after_a_stop_while_publishing(tmp_path, ho
     wanted = edited_copy(GPTQ, tmp_path / "unbroken")
     assert qx("quantize", DENSE, wanted, *options) == 0
     summary = capsys.readouterr().out.splitlines()[1:]
-    for step in count(2, 4):  # the first two save a block each
+    for step in count(0, 4):
         out = edited_copy(GPTQ, tmp_path / str(step))
-        with stopped_at(step, how) as stops:
+        with stopped_at(step, how, first="model.safetensors") as stops:
             qx("quantize", DENSE, out, *options)
         if not stops:
             break

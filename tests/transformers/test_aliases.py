@@ -115,6 +115,14 @@ def put_back_after_a_replacement(module):
     module.weight.data = before
 
 
+def reshaped_in_place(module):
+    module.weight.t_()
+
+
+def given_other_storage(module):
+    module.weight.set_(torch.ones_like(module.weight))
+
+
 def trained_slice(module):
     rows = nn.Parameter(module.weight[:2])
     rows.sum().backward()
@@ -133,6 +141,7 @@ def through_dlpack(module):
     "edit",
     [
         *(several_views, view_outlives_a_write, restored, kept_across_a_replacement, trained_slice),
+        *(reshaped_in_place, given_other_storage),
         *(one_element_at_a_time, through_dlpack, shared_with_another_parameter, put_back_after_a_replacement),
     ],
 )
@@ -159,6 +168,7 @@ def test_a_slice_is_saved_as_a_plain_tensor_and_leaves_no_dense_copy(original):
     row, file = original.weight[1], io.BytesIO()
     torch.save(row, file)
     assert torch.equal(torch.load(io.BytesIO(file.getvalue())), original.dequantize()[1])
+    assert (f"{row[2]:.3f}", repr(row)) == (f"{original.dequantize()[1, 2]:.3f}", repr(original.dequantize()[1]))
     whole, dense = original.weight, weakref.ref(row.dense_copy.values)
     del row
     assert dense() is None and whole.is_packed

@@ -29,7 +29,7 @@ class SharedWeight:
     def __init__(self, owner: PackedModule) -> None:
         self.owner, self.packed, self.layout, self.transposed = owner, owner.packed, owner.layout, owner.transposed
         self.dtype_source, self.exact = owner.dtype_source, owner.exact
-        self.views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # those without storage
+        self._views: list[weakref.ref[Any]] = []
         self.parameter: Any = None  # what took the place of the packed weight
         self._copy: weakref.ref[DenseCopy] | None = None
 
@@ -51,6 +51,10 @@ class SharedWeight:
         """It changes when the model is cast or moved, or loads other bytes."""
         version = 0 if self.packed.is_inference() else self.packed._version
         return self.dtype_source.dtype, self.packed.device, version
+
+    def add_view(self, view: Tensor) -> None:
+        """Remember one that has no storage."""
+        self._views = [*(reference for reference in self._views if reference() is not None), weakref.ref(view)]
 
     def dequantize(self) -> Tensor:
         """As the dense module would hold it."""
@@ -82,8 +86,9 @@ class SharedWeight:
         if copy is not None and copy.state == self.state and copy.values is not None:
             parameter.data = copy.values
         self.parameter = parameter
-        for view in list(self.views.values()):
-            view.take_storage(parameter.data)
+        for reference in self._views:
+            if (view := reference()) is not None and view.dense is None:
+                view.take_storage(parameter.data)
 
 
 def settle_views(owner: PackedModule, parameter: nn.Parameter) -> None:
@@ -141,6 +146,12 @@ class Alias(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.plain()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.plain(), spec)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.plain())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.plain().__reduce_ex__(protocol)

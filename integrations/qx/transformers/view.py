@@ -40,7 +40,7 @@ class WeightView(torch.Tensor):
         dtype, device = shared.dtype_source.dtype, shared.packed.device
         view = torch.Tensor._make_wrapper_subclass(cls, (rows, columns), strides, dtype=dtype, device=device)
         view.shared, view.transposed, view.is_derived = shared, transposed, is_derived
-        shared.views[id(view)] = view
+        shared.add_view(view)
         return view
 
     @property
@@ -162,6 +162,8 @@ class WeightView(torch.Tensor):
                 for written in tree_leaves(args[index] if index < len(args) else kwargs.get(argument.name)):
                     if isinstance(written, cls):
                         written.shared.unpack()
+        if torch.Tag.inplace_view in func.tags and isinstance(args[0], cls) and not args[0].is_derived:
+            args = args[0].shared.parameter, *args[1:]  # `t_` and `set_` change the tensor, and not its values
         args, kwargs = tree_map_only(cls, cls.read, (args, kwargs))
         return func(*args, **kwargs)
 
