@@ -13,8 +13,18 @@ from transformers import AutoModelForCausalLM
 from qx import QxConfig
 from tests.corpus import relative_error
 from tests.models.tiny import FAMILIES, Tiny, every_type
-from tests.transformers.helpers import GGUF, MOE, ROUND, dense_twin, edited, load, logits, packed_names
-
+from tests.transformers.helpers import (
+    GGUF,
+    MOE,
+    ROUND,
+    assert_same_bits,
+    dense_twin,
+    edited,
+    load,
+    logits,
+    packed_names,
+    saved_tensors,
+)
 
 
 def opened(tiny, folder, dtype=torch.float32, **settings):
@@ -100,6 +110,46 @@ def test_a_module_kept_in_float32_stays_packed_and_is_fed_float32(tmp_path):
     assert layer.wi.weight.dtype == torch.float16
     assert relative_error(tiny.run(model), tiny.run(opened(tiny, tmp_path, **ROUND))) < 0.05
     assert model.dequantize().encoder.block[0].layer[1].DenseReluDense.wo.weight.dtype == torch.float32
+
+
+def test_a_write_reaches_every_tied_module(tmp_path):
+    tiny = FAMILIES["t5"]
+    tiny.build(tmp_path / "dense")
+
+    def pack_embedding(tensors):
+        codes = tensors["shared.weight"].to(torch.float8_e4m3fn)
+        tensors |= {"shared.weight": codes, "shared.weight_scale_inv": torch.ones(2, 1)}
+
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    model = opened(tiny, edited(tmp_path / "dense", tmp_path / "fp8", pack_embedding, quantization_config=settings))
+    assert packed_names(model) == {"shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head"}
+    model.encoder.embed_tokens.weight.data.mul_(2)
+    assert model.decoder.embed_tokens.weight is model.lm_head.weight is model.encoder.embed_tokens.weight
+
+
+def test_a_model_without_float_parameters_has_a_dtype(tmp_path):
+    tiny = Tiny("olmo")  # its norms have no weights
+    tiny.build(tmp_path / "dense")
+
+    def pack_all(tensors):
+        for key, values in list(tensors.items()):
+            tensors |= {key: values.to(torch.float8_e4m3fn), f"{key}_scale": torch.ones(())}
+
+    folder = edited(tmp_path / "dense", tmp_path / "fp8", pack_all, quantization_config={"quant_method": "fp8"})
+    model = opened(tiny, folder).to(torch.bfloat16)
+    assert model.dtype == next(model.parameters()).dtype == logits(model).dtype == torch.bfloat16
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_bits(saved_tensors(tmp_path / "saved"), saved_tensors(folder))
+
+
+@pytest.mark.parametrize("device_map", [None, "cpu", "auto"])
+def test_experts_load_alike_when_they_are_set_aside(device_map, tmp_path):
+    offloaded = {"model.layers.0": "disk", "model.layers.1": "cpu", "model.embed_tokens": "cpu", "model.norm": "cpu"}
+    wanted = load(MOE, device_map=offloaded | {"model.rotary_emb": "cpu", "lm_head": "cpu"}, offload_folder=tmp_path)
+    model = load(MOE, device_map=device_map)
+    assert list(model.state_dict()) == list(wanted.state_dict())
+    assert not any(module.training for module in model.modules())
+    assert relative_error(logits(model), logits(wanted)) < 1e-5
 
 
 def tied_gguf():

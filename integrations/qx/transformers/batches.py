@@ -6,7 +6,9 @@ casts whatever `_keep_in_fp32_modules` matches. It does neither to what a conver
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +19,18 @@ from transformers.utils import logging
 from qx.transformers.experts import SplitExperts
 
 Readers = dict[str, Callable[[], torch.Tensor]]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Experts are many objects and no garbage. Each pass of the cycle collector would visit all of the process's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Batch(Mapping[str, torch.Tensor]):
@@ -65,6 +79,7 @@ class ExpertsAside:
         experts = {str(index): module._modules.pop(str(index)) for index in range(module.count)}
         self.layers.append((module, experts, readers))
 
+    @collector_paused()
     def put_back(self) -> None:
         for module, experts, readers in logging.tqdm(self.layers, desc="Loading experts") if self.layers else ():
             for key, read in readers.items():

@@ -63,6 +63,7 @@ class SplitExperts(nn.Module):
     is_transposed: bool
     act_fn: Any
     _apply_gate: Any
+    _kernels_gate: Any  # the `_apply_gate` that the kernels can stand in for, if the flags allow any
     _apply_post_expert_norm: Any
     _modules: dict[str, Any]
     _parameters: dict[str, Any]
@@ -70,9 +71,8 @@ class SplitExperts(nn.Module):
     @property
     def activation(self) -> str | None:
         """As `ops.experts` names it; None if that cannot compute this model's gate."""
-        is_usual = self.has_gate and self.is_concatenated and not self.has_bias and not self.has_post_expert_norm
-        is_plain = type(self)._apply_gate is moe._default_apply_gate and "_apply_gate" not in self.__dict__
-        return activation_name(self.act_fn) if is_usual and is_plain else None
+        is_plain = type(self)._apply_gate is self._kernels_gate and "_apply_gate" not in self.__dict__
+        return activation_name(self.act_fn) if is_plain else None
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, activation = hidden_states, self.activation
@@ -139,7 +139,7 @@ class SplitExperts(nn.Module):
             values = torch.stack([matrix if stack.transposed else matrix.T for matrix in matrices])
             path, _, name = stack.name.rpartition(".")
             self.get_submodule(path).register_parameter(name, nn.Parameter(values.detach().reshape(stack.shape)))
-        del self.count, self.stacks
+        del self.count, self.stacks, self._kernels_gate
         self.__class__ = self.stacked_class  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -238,6 +238,8 @@ def split(module: Any, projections: tuple[str, str, str], apart: bool = False) -
         delattr(holder, attribute)
         holder._is_hf_initialized = True  # the model's initializer would look for the stacked parameter
     module.count, module.stacks = count, tuple(stacks)
+    is_usual = module.has_gate and module.is_concatenated and not (module.has_bias or module.has_post_expert_norm)
+    module._kernels_gate = moe._default_apply_gate if is_usual else None
     for index in range(count):
         expert = module._modules[str(index)] = Expert()
         expert._modules.update({name: bare_linear(nn.Parameter(weight)) for name, weight in weights.items()})

@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from quant_methods.kernels import ops
 from quant_methods.weights.layout import Layout
 from quant_methods.weights.packed import PackedWeight
+from qx.transformers.aliases import settle_views
 from qx.transformers.dtypes import DtypeSource
 from qx.transformers.view import WeightView
 
@@ -57,16 +58,27 @@ class PackedModule(nn.Module):
 
     def unpack(self, weight: torch.Tensor | None = None) -> None:
         """Become the dense module again. Tied modules do too, and stay tied, unless this one gets a new `weight`."""
-        twins = [twin for twin in self.twins if weight is None and twin._parameters.get("packed") is self.packed]
+        keeps_values = weight is None
+        sharers = self._sharers() if keeps_values else [self]
         with torch.inference_mode(False):
             if not isinstance(weight, nn.Parameter):
                 weight = nn.Parameter(self.dequantize() if weight is None else weight, requires_grad=False)
-        del self.packed, self.layout, self.exact, self.dtype_source
-        self.__class__ = self.dense_class  # type: ignore[assignment]
-        self.register_parameter("weight", weight)
-        vars(self).pop("tied_to", None)
-        for twin in twins:
-            twin.unpack(weight)
+        if keeps_values:
+            settle_views(self, weight)
+        for module in sharers:
+            del module.packed, module.layout, module.exact, module.dtype_source
+            module.__class__ = module.dense_class  # type: ignore[assignment]
+            module.register_parameter("weight", weight)
+            vars(module).pop("tied_to", None)
+
+    def _sharers(self) -> list[PackedModule]:
+        """It, and all that ties lead to and that hold the same bytes. T5 ties three modules to a fourth."""
+        found = [self]
+        for module in found:
+            found += [
+                twin for twin in module.twins if twin._parameters.get("packed") is self.packed and twin not in found
+            ]
+        return found
 
     def tie(self, other: PackedModule) -> None:
         if other is not self and other not in self.twins:
@@ -113,6 +125,9 @@ class PackedLinear(PackedModule, nn.Linear):  # type: ignore[override]
         return ops.linear(input, parameters["packed"], self.layout, parameters["bias"], self.exact)
 
 
+_PACKED_FORWARD = PackedLinear.forward
+
+
 class PackedConv1D(PackedModule, Conv1D):
     dense_class = Conv1D
     transposed = True
@@ -143,7 +158,8 @@ class DenseLinear(nn.Linear):
 
 def only_multiplies(layer: Any) -> bool:
     """Whether calling it would do nothing but multiply: no adapter, bias, hook or offloading is in the way."""
-    return type(layer) is PackedLinear and layer._parameters["bias"] is None and not is_intercepted(layer)
+    is_plain = type(layer) is PackedLinear and PackedLinear.forward is _PACKED_FORWARD
+    return is_plain and layer._parameters["bias"] is None and not is_intercepted(layer)
 
 
 def is_intercepted(module: nn.Module) -> bool:

@@ -18,7 +18,7 @@ from transformers.quantizers.auto import register_quantizer
 from quant_methods.checkpoint import Checkpoint
 from quant_methods.kernels import ops
 from qx.transformers import parallel
-from qx.transformers.batches import BatchConverter
+from qx.transformers.batches import BatchConverter, collector_paused
 from qx.transformers.config import QxConfig
 from qx.transformers.dtypes import restore_order
 from qx.transformers.experts import SplitExperts, refuse_if_adapted
@@ -70,7 +70,8 @@ class QxQuantizer(HfQuantizer):
         load = current_load.get()
         assert load is not None
         model.name_or_path = model.config.name_or_path = load.name
-        with torch.device("cpu"):  # the model is being built on the meta device, and readers need real tensors
+        # The model is being built under `torch.device("meta")`, which slows each call. Readers need real tensors.
+        with torch._C.DisableTorchFunction(), collector_paused():
             self._placement = Placement(model, load.checkpoint, self.quantization_config, load.key_mapping)
         load.state_dict.update(self._placement.state_dict)
         self._placement.state_dict = load.state_dict
