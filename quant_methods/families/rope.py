@@ -87,7 +87,7 @@ class Rope:
         if multiplier:
             # The file lacks `mscale`. Every published model has the two equal.
             yarn["mscale"] = yarn["mscale_all_dim"] = round(multiplier / self.mscale_unit, 6)
-        usual = _usual_magnitude(yarn)
+        usual = usual_magnitude(yarn)
         stated = file.number(f"{SCALING}.yarn_attn_factor", usual)
         if stated < 1:
             # The converter fills this key from either transformers' `attention_factor` or vLLM's `attn_factor`.
@@ -131,7 +131,7 @@ class Rope:
         if self.mscale_unit and yarn.get("mscale_all_dim"):
             keys["yarn_log_multiplier"] = self.mscale_unit * yarn["mscale_all_dim"]
         if "attention_factor" in yarn:
-            keys["attn_factor"] = yarn["attention_factor"] / _usual_magnitude(yarn)
+            keys["attn_factor"] = yarn["attention_factor"] / usual_magnitude(yarn)
         if not yarn.get("truncate", True):
             keys["yarn_truncate"] = False
         return keys
@@ -205,7 +205,7 @@ def fraction(part: int, whole: int) -> float:
     return exact if int(whole * exact) == part else (part + 0.5) / whole
 
 
-def _usual_magnitude(yarn: Config) -> float:
+def usual_magnitude(yarn: Config) -> float:
     """What YaRN multiplies queries and keys by, unless told otherwise."""
     return 1.0 if yarn.get("mscale_all_dim") else 1 + 0.1 * math.log(max(yarn["factor"], 1))
 

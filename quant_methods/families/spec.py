@@ -15,6 +15,10 @@ Shape = tuple[int, ...]
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
+def without(config: Config, *names: str) -> Config:
+    return {name: value for name, value in config.items() if name not in names}
+
+
 class File(Protocol):
     """A GGUF model's header. Keys are named without the architecture. A getter with no default needs its key."""
 
@@ -27,6 +31,7 @@ class File(Protocol):
     def text(self, key: str, default: str | None = None) -> str: ...
     def texts(self, key: str) -> list[str]: ...
     def integers(self, key: str, length: int) -> list[int]: ...
+    def floats(self, key: str) -> list[float]: ...
     def is_array(self, key: str) -> bool: ...
     def per_layer(self, key: str, default: int | None = None) -> list[int]: ...
     def has_tensor(self, name: str) -> bool: ...
@@ -136,6 +141,8 @@ class Family:
     if_file: Callable[[File], bool] | None = None
     if_config: Callable[[Config], bool] | None = None
     unused: tuple[str, ...] = ()  # how the names of keys and tensors start that change no result
+    # Turns a config from transformers, under the common names, into the equivalent one that reading would give.
+    simplified: Callable[[Config], Config] = lambda config: config
     # If set, safetensors checkpoints whose config states these sizes are compared with `tensors` too.
     checks_safetensors_with: tuple[str, ...] | None = None
 

@@ -6,7 +6,7 @@ from array import array
 
 from quant_methods.families import keys, parts, rope
 from quant_methods.families.keys import KEY_HEADS, Key, Required, Rule
-from quant_methods.families.spec import Config, Entries, Family, File, Keys, Tensor, Unused
+from quant_methods.families.spec import Config, Entries, Family, File, Keys, Tensor, Unused, without
 from quant_methods.families.vendors.gemma import GELU, SANDWICH_NORMS, SOFT_CAP
 
 NOT_ROTATED = 1e30  # the divisor of a frequency that is switched off
@@ -163,6 +163,14 @@ def _layer_inputs(config: Config) -> Entries:
     ]
 
 
+def _without_idle_sizes(config: Config) -> Config:
+    if not config["hidden_size_per_layer_input"]:
+        config = without(config, "vocab_size_per_layer_input")
+    if not config["enable_moe_block"]:
+        config = without(config, "num_experts", "num_experts_per_tok", "top_k_experts", "moe_intermediate_size")
+    return config
+
+
 GEMMA4 = Family(
     "gemma4",
     "gemma4_text",
@@ -180,4 +188,5 @@ GEMMA4 = Family(
     ],
     tensors=parts.Decoder(_layer, extra=_layer_inputs),
     renames={"num_experts_per_tok": "top_k_experts"},
+    simplified=_without_idle_sizes,
 )

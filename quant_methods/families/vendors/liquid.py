@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from quant_methods.families import keys, parts
 from quant_methods.families.keys import Bias, Fixed, Key, Required
 from quant_methods.families.rope import Rope
@@ -37,6 +39,16 @@ def _layer(config: Config, index: int) -> Entries:
     ]
 
 
+def _with_true_width(config: Config) -> Config:
+    if not config.get("block_auto_adjust_ff_dim"):
+        return config
+    inner = int(2 * config["intermediate_size"] / 3)
+    if config["block_ffn_dim_multiplier"] is not None:
+        step = config["block_multiple_of"]
+        inner = step * math.ceil(int(config["block_ffn_dim_multiplier"] * inner) / step)
+    return config | {"intermediate_size": inner, "block_auto_adjust_ff_dim": False}
+
+
 LFM2 = Family(
     "lfm2",
     "lfm2",
@@ -44,6 +56,7 @@ LFM2 = Family(
     keys=[*LFM, Fixed("block_auto_adjust_ff_dim", False)],  # the file has the true width
     tensors=parts.Decoder(_layer, norm="model.embedding_norm", norm_stem="token_embd_norm"),
     renames={"rms_norm_eps": "norm_eps"},
+    simplified=_with_true_width,
 )
 LFM2_MOE = LFM2.derive(
     "lfm2moe",

@@ -6,7 +6,7 @@ from array import array
 
 from quant_methods.families import keys, parts
 from quant_methods.families.keys import Fixed, Key, Required, Rule, Switch
-from quant_methods.families.spec import Config, Entries, Family, File, Keys
+from quant_methods.families.spec import EXPERT_COUNTS, Config, Entries, Family, File, Keys, without
 
 
 def _read_mixers(file: File, config: Config) -> Config:
@@ -21,7 +21,7 @@ def _read_mixers(file: File, config: Config) -> Config:
 
 
 def _write_mixers(config: Config) -> Keys:
-    widths = {"mlp": config["intermediate_size"], "moe": config.get("moe_intermediate_size")}
+    widths = {"mlp": config.get("intermediate_size"), "moe": config.get("moe_intermediate_size")}
     return {"feed_forward_length": array("i", [widths.get(kind, 0) for kind in config["layer_types"]])}
 
 
@@ -59,6 +59,16 @@ def _layer(config: Config, index: int) -> Entries:
     return [*parts.norms(config, {"attn_norm": "norm"}), *mixers[config["layer_types"][index]]()]
 
 
+def _without_idle_sizes(config: Config) -> Config:
+    if "mlp" not in config["layer_types"]:
+        config = without(config, "intermediate_size")
+    if "moe" not in config["layer_types"]:
+        sizes = ("moe_intermediate_size", "moe_shared_expert_intermediate_size", "moe_latent_size", "n_shared_experts")
+        router = ("num_experts_per_tok", "n_group", "topk_group", "routed_scaling_factor", "norm_topk_prob")
+        config = without(config, *EXPERT_COUNTS, *sizes, *router)
+    return config
+
+
 NEMOTRON_H = Family(
     "nemotron_h",
     "nemotron_h",
@@ -82,6 +92,7 @@ NEMOTRON_H = Family(
         "num_experts": "n_routed_experts",
     },
     unused=("rope.",),  # nothing is rotated
+    simplified=_without_idle_sizes,
 )
 NEMOTRON_H_MOE = NEMOTRON_H.derive(
     "nemotron_h_moe",

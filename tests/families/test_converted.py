@@ -1,0 +1,53 @@
+"""Every family, on files that llama.cpp's converter makes from random dense models."""
+
+import pytest
+
+from tests.corpus import relative_error
+from tests.families import checks
+from tests.families.cases import CASES, NOT_IN_LLAMA_CPP, STAND_INS
+from tests.families.converting import sample_folder
+
+PACKED = [name for name, case in CASES.items() if case.is_packed]
+
+
+@pytest.fixture
+def sample(request):
+    return checks.Sample(sample_folder(request.param, CASES[request.param]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sample", CASES, indirect=True)
+def test_the_output_is_the_dense_models(sample):
+    checks.check_output(sample)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sample", [name for name in PACKED if name not in NOT_IN_LLAMA_CPP], indirect=True)
+def test_llama_cpp_computes_the_same_from_the_written_file(sample, tmp_path):
+    checks.check_in_llama_cpp(sample, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STAND_INS)
+def test_a_class_that_stands_in_for_another_computes_what_llama_cpp_does(name):
+    sample = checks.Sample(sample_folder(name, CASES[name].but(type="f32")))
+    assert relative_error(sample.in_llama_cpp(sample.file), sample.wanted[0]) < 1e-4
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("sample", PACKED, indirect=True)
+def test_it_stays_packed(sample):
+    checks.check_stays_packed(sample)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("sample", CASES, indirect=True)
+def test_it_runs_and_generates_in_bfloat16(sample):
+    checks.check_default_dtype(sample)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("sample", PACKED, indirect=True)
+@pytest.mark.parametrize("check", ["saving", "dequantizing", "training", "writing"])
+def test_a_round_trip(sample, check, tmp_path):
+    getattr(checks, f"check_{check}")(sample, tmp_path / check)
