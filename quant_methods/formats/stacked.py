@@ -104,7 +104,8 @@ def unstack(
     tensors: Tensors, config: dict[str, Any], method: str
 ) -> tuple[dict[str, StoredTensor], dict[str, Position]]:
     """The tensors with each quantized stack replaced by its experts', and where each of those modules lies."""
-    unstacked, positions = dict(tensors), {}
+    unstacked = dict(tensors)
+    positions: dict[str, Position] = {}
     for experts, projections in _stack_keys(tensors).items():
         weights = {name: tensors[keys["weight"]] for name, keys in projections.items() if "weight" in keys}
         quantized = [name for name, weight in weights.items() if _is_quantized_stack(weight)]

@@ -108,7 +108,7 @@ def test_the_wheel_holds_the_package_and_no_more(wheel, repository):
     sources = [*repository.glob("quant_methods/**/*.py"), *repository.glob("integrations/**/*.py")]
     modules = {path.relative_to(repository).as_posix().removeprefix("integrations/") for path in sources}
     assert modules == {name for name in names if name.endswith(".py")}
-    assert sorted(Path(name).name for name in native) == ["_native.abi3.so", "_viterbi.abi3.so"]
+    assert sorted(Path(name).name for name in native) == ["_native.abi3.so", "_rounding.abi3.so", "_viterbi.abi3.so"]
     assert not any(library in code for code in native.values() for library in (b"libtorch", b"libc10", b"libpython"))
 
 
