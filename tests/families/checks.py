@@ -1,14 +1,21 @@
 """What every family must do, on a folder that holds a GGUF file, about.json and the dense model's output."""
 
+from dataclasses import replace
+
 import peft
 import torch
 import transformers
 
 from quant_methods.checkpoint import open_checkpoint
+from quant_methods.checkpoint.documents import read_json
 from quant_methods.checkpoint.gguf import read_header
+from quant_methods.checkpoint.gguf.writing.model import write_plan
 from quant_methods.formats import find_weights
 from qx import QxConfig, load_tokenizer
 from qx.cli import main
+from qx.exporting import dense_checkpoint
+from qx.quantizing.gguf_source import plan_model
+from qx.quantizing.skeleton import Skeleton
 from tests.corpus import about, expected, relative_error
 from tests.gguf import llama
 
@@ -131,3 +138,19 @@ def check_writing(sample, folder):
 
 def check_in_llama_cpp(sample, folder):
     assert relative_error(sample.in_llama_cpp(written_back(sample, folder)), sample.in_llama_cpp(sample.file)) < 1e-4
+
+
+def check_writing_dense(sample, folder):
+    """The dense model, with the config that transformers saved for it, becomes a file that computes the same."""
+    source = open_checkpoint(sample.file)
+    dense, config = dense_checkpoint(source, "float32"), sample.folder / "expected" / "config.json"
+    if config.exists() and "text_config" not in read_json(config):
+        dense = replace(dense, config=read_json(config))
+    plan = plan_model(Skeleton(dense, "cpu"), load_tokenizer(sample.file), source.generation_config)
+    write_plan(plan, folder / "dense.gguf")
+    assert sample.error(sample.load(folder / "dense.gguf")) < 1e-4
+
+
+def check_tokenizer(sample):
+    facts = sample.facts["tokenizer"]
+    assert load_tokenizer(sample.file).encode(facts["text"], add_special_tokens=False) == facts["ids"]

@@ -46,6 +46,14 @@ def test_it_is_written_back_with_the_same_blocks(sample, tmp_path):
     checks.check_writing(sample, tmp_path)
 
 
+def test_its_dense_model_is_written_as_gguf(sample, tmp_path):
+    checks.check_writing_dense(sample, tmp_path)
+
+
+def test_the_tokenizer_gives_the_ids_of_llama_cpp(sample):
+    checks.check_tokenizer(sample)
+
+
 @pytest.mark.slow
 def test_llama_cpp_computes_the_same_from_the_written_file(sample, tmp_path):
     checks.check_in_llama_cpp(sample, tmp_path)

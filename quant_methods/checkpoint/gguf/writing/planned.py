@@ -70,4 +70,6 @@ class Planned:
 
 
 def vector(name: str, values: list[float]) -> Outgoing:
-    return Outgoing(TensorInfo(name, TYPE_NUMBERS["float32"], (len(values),), Path(), 0), [array("f", values).tobytes()])
+    return Outgoing(
+        TensorInfo(name, TYPE_NUMBERS["float32"], (len(values),), Path(), 0), [array("f", values).tobytes()]
+    )

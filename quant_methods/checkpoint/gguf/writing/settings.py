@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from quant_methods.errors import CheckpointError
+from quant_methods.families.rope import _usual_magnitude as usual_magnitude
 from quant_methods.families.spec import Config, Family, Keys
 
 # These do not bear on the logits, or show in the tensors.
@@ -46,6 +47,8 @@ def _without_implied(key: str, value: Any) -> Any:
         return value
     if value.get("rope_type") == "llama3":
         return {"rope_theta": value["rope_theta"]}
+    if value.get("rope_type") == "yarn" and _same(value.get("attention_factor"), usual_magnitude(value)):
+        value = value | {"attention_factor": None}
     stated = {name: item for name, item in value.items() if name not in ROPE_COPIES and item is not None}
     return {name: _without_implied(key, item) for name, item in stated.items() if item != ROPE_DEFAULTS.get(name)}
 
