@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from quant_methods.errors import CheckpointError
-from quant_methods.families.rope import _usual_magnitude as usual_magnitude
+from quant_methods.families.rope import usual_magnitude
 from quant_methods.families.spec import Config, Family, Keys
 
 # These do not bear on the logits, or show in the tensors.
