@@ -178,7 +178,9 @@ def test_inspect_reads_only_headers(hub, tmp_path, capsys, kind):
     files = {"shards": sharded, "gguf": lambda: {"m.gguf": gguf.read_bytes()}, "splits": lambda: split_gguf(tmp_path)}
     files, local = files[kind](), {"shards": GPTQ, "gguf": gguf, "splits": tmp_path}[kind]
     assert inspected(hub.push(files), capsys) == inspected(local, capsys)
-    assert not [path for path in (tmp_path / "cache").glob("*/snapshots/*/*") if path.suffix in (".gguf", ".safetensors")]
+    assert not [
+        path for path in (tmp_path / "cache").glob("*/snapshots/*/*") if path.suffix in (".gguf", ".safetensors")
+    ]
     assert max(size for name, size in hub.sent().items()) < 40_000
 
 

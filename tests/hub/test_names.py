@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM, pipeline
+from transformers.models.auto import auto_factory
 
 from quant_methods.checkpoint import find_checkpoint, open_checkpoint
 from quant_methods.checkpoint.gguf import header
@@ -153,6 +154,13 @@ def test_a_config_from_qx_is_taken_as_it_is():
     config = packed(LLAMA).config
     config.rope_parameters = {"rope_type": "default", "rope_theta": config.rope_parameters["rope_theta"]}
     assert packed(LLAMA, config=config).config.rope_parameters["rope_type"] == "default"
+
+
+def test_an_auto_class_that_inherits_its_loader_takes_a_gguf():
+    class Inheriting(auto_factory._BaseAutoModelClass):
+        _model_mapping = AutoModelForCausalLM._model_mapping
+
+    assert torch.equal(logits(packed(LLAMA, Inheriting)), logits(packed(LLAMA)))
 
 
 def test_a_header_is_parsed_once(monkeypatch):

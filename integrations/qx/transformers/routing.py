@@ -45,8 +45,9 @@ def install() -> None:
     wrap(PreTrainedConfig, "get_config_dict", _get_config_dict)
     wrap(ModuleUtilsMixin, "num_parameters", _num_parameters)
     wrap(auto_factory, "find_adapter_config_file", _find_adapter_config_file)
+    wrap(auto_factory._BaseAutoModelClass, "from_pretrained", _auto_from_pretrained)
     for name, auto_class in vars(modeling_auto).items():
-        if name.startswith("AutoModel") and "from_pretrained" in vars(auto_class):  # each holds its own copy
+        if name.startswith("AutoModel") and "from_pretrained" in vars(auto_class):  # most hold their own copy
             wrap(auto_class, "from_pretrained", _auto_from_pretrained)
     after_import(
         "transformers.models.auto.tokenization_auto",
@@ -83,7 +84,7 @@ def _auto_from_pretrained(
 ) -> Any:
     path = pretrained_model_name_or_path
     settings = _settings(path, kwargs)
-    if settings is None or path is None:
+    if settings is None or path is None or _pending_source(path):  # the last, if a subclass has called `super()`
         return original(cls, path, *args, **kwargs)
     source = take_source(path, kwargs)
     if isinstance(kwargs.get("config"), PreTrainedConfig):
