@@ -155,6 +155,7 @@ def with_adapter_beside(folder, target):
     return target
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -13,6 +13,7 @@ from qx import load_tokenizer
 from qx.cli import main
 from qx.quantizing import text as texts
 from tests.corpus import corpus_folder
+from tests.transformers.helpers import tiny_dense
 
 DENSE = corpus_folder("dense-llama")
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -121,3 +122,10 @@ def test_eval_scores_all_of_a_fifo_or_of_standard_input(tmp_path, content, capsy
         assert main(["eval", str(DENSE), "--reference", str(DENSE), "--json", "--text", str(text)]) == 0
         scores.append(json.loads(capsys.readouterr().out))
     assert scores[0] == scores[1] == scores[2] and scores[0][0]["tokens"] > 30
+
+
+def test_eval_refuses_an_encoder_which_would_see_the_answer(tmp_path, capsys):
+    tiny_dense(tmp_path / "bert", "bert")
+    (tmp_path / "a.txt").write_text("The river rose in the night.")
+    assert main(["eval", str(tmp_path / "bert"), "--reference", str(DENSE), "--text", str(tmp_path / "a.txt")]) == 1
+    assert "is an encoder or an encoder-decoder (bert)" in capsys.readouterr().err

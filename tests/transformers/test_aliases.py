@@ -66,7 +66,10 @@ WRITES = {
 }
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "mode",
+    [torch.no_grad, *(pytest.param(it, marks=pytest.mark.slow) for it in (torch.enable_grad, torch.inference_mode))],
+)
 def test_a_view_reads_packed_and_a_write_through_it_acts_as_on_a_dense_weight(original, mode):
     for name, view_of in VIEWS.items():
         for how, write in WRITES.items():
@@ -123,6 +126,13 @@ def given_other_storage(module):
     module.weight.set_(torch.ones_like(module.weight))
 
 
+def view_outlives_unfreezing(module):
+    row = module.weight[0]
+    module.requires_grad_()
+    with torch.no_grad():
+        row.mul_(2)
+
+
 def trained_slice(module):
     rows = nn.Parameter(module.weight[:2])
     rows.sum().backward()
@@ -141,7 +151,7 @@ def through_dlpack(module):
     "edit",
     [
         *(several_views, view_outlives_a_write, restored, kept_across_a_replacement, trained_slice),
-        *(reshaped_in_place, given_other_storage),
+        *(reshaped_in_place, given_other_storage, view_outlives_unfreezing),
         *(one_element_at_a_time, through_dlpack, shared_with_another_parameter, put_back_after_a_replacement),
     ],
 )

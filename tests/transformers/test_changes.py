@@ -30,11 +30,17 @@ PATCHES = {
     "activation's class": lambda mlp, patch: patch.setattr(type(mlp.act_fn), "forward", lambda self, x: x),
     "activation's input": lambda mlp, patch: mlp.act_fn.register_forward_pre_hook(lambda _, inputs: -inputs[0]),
     "projection's forward": lambda mlp, patch: setattr(mlp.down_proj, "forward", lambda x: x[..., :256]),
+    "projection's class": lambda mlp, patch: patch.setattr(type(mlp.up_proj), "forward", halved(type(mlp.up_proj))),
     "rotate_half": lambda mlp, patch: patch.setattr(modeling_llama, "rotate_half", lambda x: 3 * x),
     "torch's attention": lambda mlp, patch: patch.setattr(
         functional, "scaled_dot_product_attention", lambda query, *args, **kwargs: query
     ),
 }
+
+
+def halved(layer_class):
+    forward = layer_class.forward
+    return lambda self, x: forward(self, x) / 2
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +58,7 @@ def test_no_shortcut_goes_around_a_patch(llamas, change):
     assert relative_error(*found) < 0.02 < relative_error(logits(llamas[1]), found[1]) / 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", [GGUF, GEMMA], ids=["untied", "tied"])
 @pytest.mark.parametrize("by_peft", [True, False])
 def test_an_adapter_keeps_the_tokens_added_to_a_gguf_base(path, by_peft, tmp_path):
@@ -103,6 +110,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "use"), MODELS.values(), ids=MODELS)
 def test_del_frees_the_weights_without_the_cycle_collector(path, use, tmp_path):
     use(load(path, torch.bfloat16), tmp_path)  # a first import keeps its callers' frames in a cycle

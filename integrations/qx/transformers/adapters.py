@@ -164,7 +164,10 @@ def _base_model(model: nn.Module) -> Any:
 
 def _is_resized(model: Any) -> bool:
     """Whether the embedding or the head has another number of tokens than its checkpoint."""
-    origins, ends = model.hf_quantizer.origins, (model.get_input_embeddings(), model.get_output_embeddings())
+    try:
+        origins, ends = model.hf_quantizer.origins, (model.get_input_embeddings(), model.get_output_embeddings())
+    except NotImplementedError:  # it takes no tokens
+        return False
     for name, module in model.named_modules():
         pieces = module in ends and (origins.packed.get(name) or origins.dense.get(f"{name}.weight"))
         stored = sum(piece.stop - piece.start for piece in pieces or ())
