@@ -18,7 +18,7 @@ from quant_methods.checkpoint.handover import fetch_adapter
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.errors import CheckpointError
 from qx.seams import after_import, wrap
-from qx.transformers import adapters, parallel
+from qx.transformers import adapters, parallel, sentences
 from qx.transformers.config import QxConfig, as_qx_config
 from qx.transformers.modules import uncounted_parameters
 from qx.transformers.quantizer import Load, NotRoutedError, current_load
@@ -59,6 +59,7 @@ def install() -> None:
     )
     after_import("transformers.pipelines", _wrap_pipelines)
     after_import("peft.auto", lambda module: wrap(module._BaseAutoPeftModel, "from_pretrained", _peft_from_pretrained))
+    after_import("sentence_transformers", sentences.install)
     adapters.install()
     parallel.install()
 
