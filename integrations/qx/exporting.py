@@ -15,10 +15,20 @@ logger = logging.getLogger(__name__)
 
 
 def dense_checkpoint(
-    checkpoint: Checkpoint, dtype: str | None = None, adapter: Adapter | None = None, device: str = "cpu"
+    checkpoint: Checkpoint,
+    dtype: str | None = None,
+    adapter: Adapter | None = None,
+    device: str = "cpu",
+    keep_unused: bool = False,
 ) -> Checkpoint:
-    """`quant_methods.export.dense.dense_checkpoint`, with the best blueprint at hand."""
-    return dense.dense_checkpoint(checkpoint, dtype, adapter, device, _blueprint(checkpoint, adapter))
+    """`quant_methods.export.dense.dense_checkpoint`, with the best blueprint at hand.
+
+    `keep_unused` keeps the dense tensors that transformers has no use for, and another engine may have.
+    """
+    blueprint = _blueprint(checkpoint, adapter)
+    if blueprint:
+        blueprint.keeps_unused = keep_unused
+    return dense.dense_checkpoint(checkpoint, dtype, adapter, device, blueprint)
 
 
 def _blueprint(checkpoint: Checkpoint, adapter: Adapter | None) -> Blueprint | None:

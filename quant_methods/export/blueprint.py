@@ -34,6 +34,8 @@ from quant_methods.formats.stored import StoredWeight
 class Blueprint:
     """Its methods are in the order in which an export calls them."""
 
+    keeps_unused = True  # tensors that the model has no place for
+
     def __init__(self, config: dict[str, Any]) -> None:
         self.config, self._storage = config, storage_of(config)
 

@@ -40,15 +40,18 @@ STORAGE = {
     "phi4_multimodal": Storage(fused=tuple(FUSED)),
     "mixtral": replace(_MIXTRAL, fused=()),
     **dict.fromkeys(("minimax", "minimax_m2", "phimoe"), _MIXTRAL),
-    "lfm2_moe": Storage(numbered_experts=True),
-    **dict.fromkeys(("gemma4_text", "qwen3_vl_moe_text"), _STACKED),
-    **dict.fromkeys(("granitemoe", "granitemoeshared", "granitemoehybrid"), _STACKED),
+    **dict.fromkeys(("lfm2_moe", "deepseek_v4", "kimi_linear", "mistral_large4_text"), Storage(numbered_experts=True)),
+    **dict.fromkeys(("gemma4_text", "diffusion_gemma_text", "qwen3_vl_moe_text", "step3p5", "zaya"), _STACKED),
+    **dict.fromkeys(("granitemoe", "granitemoeshared", "granitemoehybrid", "granitemoe_swa"), _STACKED),
+    **dict.fromkeys(("hy_v4", "hy_v4_vl_text", "lara_mini", "muse_spark_text"), _STACKED),
+    **dict.fromkeys(("aria_text", "ergo"), replace(_STACKED, inputs_first=True, lora_inputs_first=True)),
     "llama4_text": replace(_STACKED, inputs_first=True),
     "gpt_oss": replace(_STACKED, inputs_first=True, lora_inputs_first=True, interleaved_gate=True),
     **dict.fromkeys(
         ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"), Storage(conv1d=True)
     ),
-    **dict.fromkeys(("laguna", "mistral4"), Storage(rescaled_in_exl3=True)),
+    "laguna": Storage(rescaled_in_exl3=True),
+    "mistral4": replace(_STACKED, rescaled_in_exl3=True),
 }
 
 

@@ -26,7 +26,7 @@ MEASURED_ROWS = 1024  # of a weight, to report its error
 
 class LayerReport(NamedTuple):
     name: str
-    bits: int
+    bits: float
     error: float  # relative L2, of its outputs on the calibration text; without any, of its weights
     note: str = ""  # what did not go as usual
 

@@ -16,7 +16,6 @@ from qx.transformers.modules import PackedModule
 from tests.corpus import relative_error
 from tests.models import checks
 
-LOOPED = ("albert",)  # these run a block several times, and it is calibrated on the first
 ROWS = torch.randint(3, 190, (6, 48), generator=torch.Generator().manual_seed(2))
 
 
@@ -103,10 +102,11 @@ class Conversions:
         model = self.packed(self.rounded)
         assert usual_error(self.tiny.run(model), self.wanted) < 0.06
         assert bool(calls) == (model.main_input_name == "input_ids")
-        if calls and model.config.model_type not in LOOPED:
+        if calls:
             wanted = calibration._floats(calls[-1].batches[-1])
-            found = _last_arguments(model, type(calls[-1].forward.__self__), ROWS[4:])
-            torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-3)
+            visits = _visits(model, type(calls[-1].forward.__self__), ROWS[4:])
+            if all(len(arguments) == 1 for arguments in visits):  # a block that runs again runs dense in calibration
+                torch.testing.assert_close(visits[-1][0], wanted, rtol=1e-3, atol=1e-3)
 
     def awq(self):
         """With its scales folded in and nothing rounded, the model is the same."""
@@ -142,11 +142,12 @@ def _takes_lora(name, module):
 
 
 @torch.no_grad()
-def _last_arguments(model, block_class, ids):
-    seen = []
+def _visits(model, block_class, ids):
+    """For each block, its arguments on each call."""
+    seen = {}
 
     def note(module, args, kwargs):
-        seen.append([tensor.clone() for tensor in calibration._floats([args, kwargs])])
+        seen.setdefault(module, []).append([tensor.clone() for tensor in calibration._floats([args, kwargs])])
 
     for module in model.modules():
         if type(module) is block_class:
@@ -154,4 +155,4 @@ def _last_arguments(model, block_class, ids):
     start = getattr(model.config, "decoder_start_token_id", None) or 0
     shifted = {"decoder_input_ids": nn.functional.pad(ids[:, :-1], (1, 0), value=start)}
     model(input_ids=ids, use_cache=False, **(shifted if model.config.is_encoder_decoder else {}))
-    return seen[-1]
+    return list(seen.values())

@@ -81,7 +81,7 @@ def test_a_block_is_calibrated_on_the_outputs_of_the_written_ones(
     ("model_type", "count"), [("llama", 4), ("phi3", 4), ("gpt2", 3), ("mixtral", 7), ("gemma3_text", 4)]
 )
 def test_awq_finds_every_fold_and_none_changes_the_block(tiny, model_type, count, rows, tmp_path, monkeypatch):
-    folds, find, fold = [], folding._find_folds, pipeline.fold_scales
+    folds, find, fold = [], folding.find_folds, pipeline.fold_scales
 
     def checked(skeleton, block, call, *others):
         folds.append(len(list(find(block, call))))

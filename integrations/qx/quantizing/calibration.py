@@ -48,11 +48,15 @@ class Call:
         return _floats(_run(self.forward, self.batches[0]))
 
 
+def _apply(forward: Callable[..., Any], arguments: Arguments) -> Any:
+    keywords = {key: value for key, value in arguments.items() if isinstance(key, str)}
+    return forward(*(value for key, value in arguments.items() if key not in keywords), **keywords)
+
+
 def _run(forward: Callable[..., Any], arguments: Arguments) -> Result:
     """Leaves the arguments as they were."""
     own = {key: _copied(value) for key, value in arguments.items()}
-    keywords = {key: value for key, value in own.items() if isinstance(key, str)}
-    output = forward(*(value for key, value in own.items() if key not in keywords), **keywords)
+    output = _apply(forward, own)
     changes: Arguments = {}
     for key, value in own.items():
         if isinstance(value, MutableMapping):
@@ -147,6 +151,14 @@ class Walk:
                     results[index] = _mapped(results[index], lambda tensor: tensor.to("meta"))
         return Call(self._forwards[self.visits[position]], arguments)
 
+    def run(self, ids: Tensor, around: Callable[[nn.Module, Callable[[], Any]], Any]) -> None:
+        """Runs the whole model, with `around(module, its call)` in place of each block and of the head."""
+
+        def visit(module: nn.Module, arguments: Arguments) -> Any:
+            return around(module, partial(_apply, self._forwards[module], arguments))
+
+        self._run_model(ids.to(self._rows.device), visit)
+
     def _try_out(self, ids: Tensor) -> None:
         """Finds the order of the blocks, and the last that a NaN in each one's result would reach."""
         results: list[Result] = []
@@ -222,7 +234,7 @@ def watching(modules: Mapping[Any, nn.Module], watch: Callable[[Any, Any, Any], 
         yield
 
 
-def gather_hessians(layers: Layers, call: Call) -> dict[str, Hessian]:
+def gather_hessians(layers: Layers, call: Call, kind: type[Hessian] = Hessian) -> dict[str, Hessian]:
     """Layers that read the same tensor share one. A layer that no token reached has none."""
     hessians: dict[str, Hessian] = {}
     last_input, last_name = None, ""
@@ -232,9 +244,7 @@ def gather_hessians(layers: Layers, call: Call) -> dict[str, Hessian]:
         if not x.numel():
             return
         if name not in hessians:
-            hessians[name] = (
-                hessians[last_name] if x is last_input else Hessian(matrix(layers[name]).shape[1], x.device)
-            )
+            hessians[name] = hessians[last_name] if x is last_input else kind(matrix(layers[name]).shape[1], x.device)
         if x is not last_input or hessians[name] is not hessians[last_name]:
             hessians[name].add(x)
         last_input, last_name = x, name

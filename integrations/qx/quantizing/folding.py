@@ -48,7 +48,7 @@ def fold_scales(
     """Rescale the block and its Hessians in place. Returns the tensors that changed and are to stay dense."""
     names = {layer: name for name, layer in layers.items()}
     changed = {}
-    for fold in list(_find_folds(block, call)):
+    for fold in list(find_folds(block, call)):
         if not all(map(skeleton.may_change, (fold.maker, *fold.readers))):
             continue
         seen = [(matrix(reader), hessians[names[reader]]) for reader in fold.readers if names.get(reader) in hessians]
@@ -76,7 +76,7 @@ def _as_stored(skeleton: Skeleton, module: nn.Module, name: str, values: Tensor)
     return values.to(getattr(torch, skeleton.tensors[skeleton.key(module, name)].dtype), copy=True)
 
 
-def _find_folds(block: nn.Module, call: Call) -> Iterator[Fold]:
+def find_folds(block: nn.Module, call: Call) -> Iterator[Fold]:
     mixtures = [module for module in block.modules() if isinstance(module, SplitExperts)]
     routed = {layer for mixture in mixtures for layer in mixture.modules()}
     weighted = [m for m in block.modules() if m not in routed and isinstance(getattr(m, "weight", None), nn.Parameter)]

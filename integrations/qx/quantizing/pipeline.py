@@ -78,7 +78,7 @@ def quantize(
     if isinstance(calibration, str | Path) and str(calibration) != "-":
         Path(calibration).stat()
     source = open_checkpoint(location, gguf_file)
-    dense = dense_checkpoint(source, None, lora, device)
+    dense = dense_checkpoint(source, None, lora, device, keep_unused=True)
     job = _Job(Skeleton(dense, device), recipe, progress)
     tokenizer = cache(lambda: load_tokenizer(location, gguf_file=gguf_file))
     count, length = job.calibration_shape()

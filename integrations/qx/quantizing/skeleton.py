@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -161,11 +162,16 @@ class Skeleton:
     def _split_experts(self) -> None:
         keys = {self._names.in_model(key): key for key in self.tensors}
         mixtures: list[Any] = [m for block in self.blocks for m in block.modules() if experts.is_stacked(m)]
+        if mixtures:  # what could not be loaded is not written
+            copy.copy(self._names).stop_stacking_experts(self.meta.title)
+        tied = {name for group in self.meta.ties for name in group}
         for module in mixtures:
             path = self._paths[module]
             names = [f"{path}.{stack}" for stack in experts.stacked_names(module)]
             if names[0] in self.values:
                 raise CheckpointError(f"qx cannot quantize {names[0]}, which transformers rearranges as it loads")
+            if names[0] in tied:
+                raise CheckpointError(f"qx cannot quantize {names[0]}, which {self.meta.title} ties to other experts")
             experts.split(module, self._names.expert_projections)
             for name, stack in zip(names, module.stacks, strict=True):
                 if name in keys:
@@ -175,7 +181,9 @@ class Skeleton:
         stored = self.tensors.pop(key)
         if stored.shape != stack.shape:
             raise CheckpointError(f"{stored} has the wrong shape: the config asks for {list(stack.shape)}")
-        parent = key.removesuffix(f".{stack.name}") if key.endswith(f".{stack.name}") else self._paths[module]
+        parent, first = key.removesuffix(f".{stack.name}"), f"0.{stack.leaves[0]}.weight"
+        if self._names.in_model(f"{parent}.{first}") != f"{self._paths[module]}.{first}":
+            parent = self._paths[module]  # as no renaming would find single experts under the stored name
         for index in range(module.count):
             for leaf in stack.leaves:
                 key, shape = f"{parent}.{index}.{leaf}.weight", module.get_parameter(f"0.{leaf}.weight").shape

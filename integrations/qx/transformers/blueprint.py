@@ -20,6 +20,7 @@ from quant_methods.checkpoint.tensors import transposed
 from quant_methods.errors import CheckpointError
 from quant_methods.export import experts, views
 from quant_methods.export.adapter import HEAD_TASKS, Adapter
+from quant_methods.export.architecture import text_config
 from quant_methods.export.blueprint import Blueprint
 from quant_methods.export.naming import as_the_table_names
 from quant_methods.export.views import Tensors
@@ -274,6 +275,7 @@ class ModelBlueprint(Blueprint):
     def _without_strays(self, meta: MetaModel, tensors: Tensors, packed: set[str]) -> Tensors:
         """Leaves out what transformers would report as unexpected."""
         expected = [*(meta.model._keys_to_ignore_on_load_unexpected or ()), rf"(^|\.){POOLER}\."]
+        computed = {name for name, _ in meta.model.named_buffers()}
         result, strays = {}, []
         for key, tensor in tensors.items():
             target = meta.resolve(key)[0]
@@ -281,17 +283,29 @@ class ModelBlueprint(Blueprint):
                 result[key] = tensor
                 continue
             name = self.in_model(key)
-            if self._new_task and not name.startswith(self._names.prefix):  # the old head
+            is_old_head = self._new_task and not name.startswith(self._names.prefix)
+            if is_old_head or name in computed:
                 continue
-            if name in packed and not self._names.is_ignored(name):
-                raise CheckpointError(f"{key} is unused: {meta.title} has no {target}")
-            is_spare_bias = name.endswith(".bias") and f"{name.removesuffix('.bias')}.weight" in packed
-            if is_spare_bias and tensor.read().any():
-                raise CheckpointError(f"{key} is not zero, but the config gives its module no bias")
-            strays += [] if is_spare_bias else [key]
+            is_packed = re.sub(r"\.bias$", ".weight", name) in packed
+            if is_packed and not self._names.is_ignored(name) and not self._predicts_further_tokens(name):
+                if not name.endswith(".bias"):
+                    raise CheckpointError(f"{key} is unused: {meta.title} has no {target}")
+                if tensor.read().any():
+                    raise CheckpointError(f"{key} is not zero, but the config gives its module no bias")
+                continue
+            if self.keeps_unused:
+                result[key] = tensor
+            else:
+                strays.append(key)
         if strays:
             logger.warning("qx: warning: %s has no use for %s, left out", meta.title, _listed(strays))
         return result
+
+    def _predicts_further_tokens(self, name: str) -> bool:
+        """Whether it is in one of the layers after the last, which only other engines run."""
+        text, layer = text_config(self.config), re.search(r"\blayers\.(\d{1,9})\.", name)
+        first, count = text.get("num_hidden_layers"), text.get("num_nextn_predict_layers")
+        return bool(layer and type(first) is type(count) is int and first <= int(layer[1]) < first + count)
 
     def stays_float32(self, key: str) -> bool:
         patterns = self._meta.model._keep_in_fp32_modules_strict or ()

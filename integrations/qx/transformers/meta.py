@@ -82,6 +82,7 @@ class MetaModel:
         self.names = Names(self.model, None)
         self.slots = {name: tuple(tensor.shape) for name, tensor in self.model.state_dict().items()}
         self._converters = {pattern: item for item in self.names.converters for pattern in item.source_patterns}
+        self._resolved: dict[str, tuple[str, str | None]] = {}
         self._run_last = lru_cache(1)(self._run_reading)
         groups: dict[str, list[str]] = {}
         for twin, source in self.model.all_tied_weights_keys.items():
@@ -90,11 +91,11 @@ class MetaModel:
 
     def resolve(self, key: str) -> tuple[str, str | None]:
         """The parameter that transformers gives a stored tensor to, and the pattern of any converter on the way."""
-        prefix = self.model.base_model_prefix
-        name, pattern = rename_source_key(key, self.names.renamings, self.names.converters, prefix, self.slots)
-        if name not in self.slots and key in self.slots:
-            return key, None
-        return name, pattern
+        if key not in self._resolved:
+            prefix = self.model.base_model_prefix
+            name, pattern = rename_source_key(key, self.names.renamings, self.names.converters, prefix, self.slots)
+            self._resolved[key] = (key, None) if name not in self.slots and key in self.slots else (name, pattern)
+        return self._resolved[key]
 
     def destination(self, name: str) -> str:
         """As `resolve`, for a key that has been renamed already."""
