@@ -128,6 +128,7 @@ class Walk:
                 stack.callback(module.register_forward_pre_hook(fill).remove)
             for module in self._forwards:
                 module.forward = partial(self._intercept, module)
+                stack.callback(delattr, module, "forward")
             try:
                 self._try_out(self._rows[:1, :TRIAL_TOKENS])
             except (CheckpointError, OSError, MemoryError):
