@@ -38,6 +38,11 @@ def find_pieces(
             sizes = [first] + [(rows - first) // (len(leaves) - 1)] * (len(leaves) - 1)
             return [Piece(member, 0, size, size) for member, size in zip(members, sizes, strict=True)]
         if leaf in leaves and is_stored(f"{parent}.{fused}") and all(member in shapes for member in members):
-            bounds, index = [0, *accumulate(shapes[member][0] for member in members)], leaves.index(leaf)
-            return [Piece(f"{parent}.{fused}", bounds[index], bounds[index + 1], bounds[-1])]
+            return split_rows(f"{parent}.{fused}", {member: shapes[member][0] for member in members})[name]
     return None
+
+
+def split_rows(source: str, rows: dict[str, int]) -> dict[str, list[Piece[str]]]:
+    """The run that each of these modules takes from a stored one, which holds all of their rows in turn."""
+    bounds = [0, *accumulate(rows.values())]
+    return {name: [Piece(source, bounds[at], bounds[at + 1], bounds[-1])] for at, name in enumerate(rows)}

@@ -7,11 +7,13 @@ import weakref
 
 import pytest
 import torch
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM
 
 from qx import QxConfig
 from tests.corpus import relative_error
+from tests.models.checks import check_fp8
 from tests.models.tiny import FAMILIES, Tiny, every_type
 from tests.transformers.helpers import (
     GGUF,
@@ -42,24 +44,54 @@ def test_experts_with_an_interface_of_their_own_run_packed(tiny, tmp_path):
         assert relative_error(twin.get_parameter(name), parameter) < 0.01, name
 
 
+def store_apart(tensors):
+    for key in [key for key in tensors if key.endswith("experts.gate_up_proj")]:
+        parent = key.removesuffix(".gate_up_proj")
+        stacks = tensors.pop(key), tensors.pop(f"{parent}.down_proj")
+        for index, (first, down) in enumerate(zip(*stacks, strict=True)):
+            matrices = {"gate_proj": first.T[::2], "up_proj": first.T[1::2], "down_proj": down.T}
+            tensors |= {f"{parent}.{index}.{leaf}.weight": matrix for leaf, matrix in matrices.items()}
+
+
 def test_gate_and_up_stored_apart_alternate_as_the_model_expects(tmp_path):
     tiny = FAMILIES["gpt_oss"]
     dense = tiny.build(tmp_path / "dense")
-
-    def store_apart(tensors):
-        for key in [key for key in tensors if key.endswith("experts.gate_up_proj")]:
-            parent = key.removesuffix(".gate_up_proj")
-            for index, (first, down) in enumerate(
-                zip(tensors.pop(key), tensors.pop(f"{parent}.down_proj"), strict=True)
-            ):
-                matrices = {"gate_proj": first.T[::2], "up_proj": first.T[1::2], "down_proj": down.T}
-                tensors |= {f"{parent}.{index}.{leaf}.weight": matrix for leaf, matrix in matrices.items()}
-
     folder = edited(tmp_path / "dense", tmp_path / "apart", store_apart)
     assert relative_error(tiny.run(opened(tiny, folder)), tiny.run(dense)) < 1e-5
     model = opened(tiny, folder, **ROUND)
     assert "model.layers.0.mlp.experts.3.up_proj" in packed_names(model)
     assert relative_error(tiny.run(model), tiny.run(dense_twin(model))) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tiny", "edit"),
+    [
+        (FAMILIES["gpt_oss"], None),
+        (FAMILIES["gpt_oss"], store_apart),
+        (Tiny("llama4_text"), None),
+        (Tiny("llama4_text", overrides={"intermediate_size": 128}), None),
+        (FAMILIES["nemotron_h"], None),
+        (FAMILIES["gemma4_moe"], None),
+    ],
+    ids=["gpt-oss", "gpt-oss apart", "llama4", "llama4 square", "gateless", "gemma4"],
+)
+def test_an_adapter_made_on_stacks_gives_the_same_logits(tiny, edit, tmp_path):
+    tiny.build(tmp_path / "dense")
+    model = opened(tiny, edited(tmp_path / "dense", tmp_path / "edited", edit), **ROUND)
+    targets = ["experts.up_proj" if tiny.model_type == "nemotron_h" else "experts.gate_up_proj", "experts.down_proj"]
+    config = LoraConfig(r=4, target_modules=[], target_parameters=targets, init_lora_weights=False)
+    adapted = get_peft_model(dense_twin(model), config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    wanted = tiny.run(adapted)
+    assert relative_error(tiny.run(model), wanted) > 0.01
+    assert relative_error(tiny.run(PeftModel.from_pretrained(model, tmp_path / "adapter")), wanted) < 1e-4
+
+
+def test_a_packed_module_that_transformers_splits_on_load(tmp_path):
+    tiny = every_type()["jina_embeddings_v3"]  # stored with one Wqkv
+    tiny.build(tmp_path / "dense")
+    assert "roberta.layers.0.self_attn.k_proj" in packed_names(check_fp8(tiny, tmp_path))
 
 
 def silence(experts):

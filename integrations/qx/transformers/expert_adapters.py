@@ -57,6 +57,8 @@ def unstack(tensors: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
         if match is None or not isinstance(experts := modules.get(match[1]), SplitExperts):
             continue
         a, b = tensors.pop(key), tensors.pop(key.replace("lora_A", "lora_B"))
+        if experts.is_transposed and "is_transposed" not in vars(experts):
+            a, b = _transposed(a, b, experts.count)
         layers: dict[str, Any] = dict(experts.get_submodule("0").named_children())
         fitting = [
             stack
@@ -73,3 +75,11 @@ def unstack(tensors: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
                 tensors[f"{prefix}.lora_A.weight"] = a[index].clone()
                 tensors[f"{prefix}.lora_B.weight"] = b[experts.rows_of(fitting[0], leaf), :, index].contiguous()
     return tensors
+
+
+def _transposed(a: Tensor, b: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Llama 4's stacks are [in, out] and do not say so. PEFT then gives A the outputs, and B the inputs."""
+    if len(a) % count or b.shape[1] != len(a):
+        return a, b  # for the caller to refuse
+    new_a = b.unflatten(1, (-1, count)).permute(2, 1, 0).flatten(0, 1)
+    return new_a, a.unflatten(0, (count, -1)).permute(2, 1, 0).flatten(1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -62,9 +62,16 @@ def joined_layout(pieces: Sequence[Piece[StoredWeight]], columns: int) -> Layout
     return layouts[0] if len(layouts) == 1 else Layout(tuple(part for layout in layouts for part in layout.parts))
 
 
-def read_packed(pieces: Sequence[Piece[StoredWeight]], columns: int) -> PackedWeight:
-    weights = [(PackedWeight(cropped_layout(piece, columns), piece.source.load().data), piece) for piece in pieces]
-    return PackedWeight.concatenate([it if p.is_whole else it.cut_rows(p.start, p.stop) for it, p in weights])
+def read_packed(
+    pieces: Sequence[Piece[StoredWeight]], columns: int, load_shared: Callable[[StoredWeight], PackedWeight]
+) -> PackedWeight:
+    """`load_shared` reads a source of which other modules take rows too."""
+    weights = []
+    for piece in pieces:
+        loaded = piece.source.load() if piece.is_whole else load_shared(piece.source)
+        weight = PackedWeight(cropped_layout(piece, columns), loaded.data)
+        weights.append(weight if piece.is_whole else weight.cut_rows(piece.start, piece.stop))
+    return PackedWeight.concatenate(weights)
 
 
 def read_dense(pieces: Sequence[Piece[Keyed]]) -> torch.Tensor:

@@ -6,8 +6,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from quant_methods.families.names import EXPERT_KEY
 from quant_methods.formats import find_weights
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.weights.matrices import round_up
-from qx.fusions import Piece, find_pieces
+from qx.fusions import Piece, find_pieces, split_rows
 from qx.seams import SeamError, engine_seams
 from qx.transformers import experts, omissions
 from qx.transformers.batches import BatchConverter, ExpertsAside, Readers
@@ -137,7 +138,9 @@ class Placement:
             self.names.stop_stacking_experts(type(self.model).__name__)
             tied = chain(*self.model.all_tied_weights_keys.items())
             if key := next((key for key in tied if key.startswith(prefixes)), None):
-                raise CheckpointError(f"qx cannot yet run {type(self.model).__name__} packed: it ties the experts {key}")
+                raise CheckpointError(
+                    f"qx cannot yet run {type(self.model).__name__} packed: it ties the experts {key}"
+                )
             for name, module in stacks.items():
                 projections = self.names.expert_projections
                 experts.split(module, projections, apart=self._has_matrix(f"{name}.0.{projections[0]}"))
@@ -145,6 +148,9 @@ class Placement:
 
     def _place_packed(self) -> None:
         found = {name: find_pieces(name, self.matrices, self._has_matrix) for name in self.matrices}
+        for source in self.packed.keys() - self.matrices.keys():
+            found |= self._converted_rows(source)
+        load_shared = lru_cache(maxsize=1)(methodcaller("load"))  # its modules are read one after another
         used = set()
         for name, runs in found.items():
             if not runs or not any(run.source in self.packed for run in runs):
@@ -159,7 +165,7 @@ class Placement:
                     raise CheckpointError(f"{_tensors_of(stored)} make {list(stored.shape)}, not {[rows, columns]}")
             pack(module, joined_layout(pieces, columns), self.exact, self._dtype_source(name))
             self.origins.packed[name] = pieces
-            self._read_later(f"{name}.packed", partial(_read_packed, module, pieces, columns))
+            self._read_later(f"{name}.packed", partial(_read_packed, module, pieces, columns, load_shared))
         for name, stored in self.packed.items():
             if name not in used and not self.names.is_ignored(f"{name}.weight") and not self._is_old_head(name):
                 model, rearranged = type(self.model).__name__, self.names.is_rearranged(f"{name}.weight")
@@ -167,6 +173,12 @@ class Placement:
                     f"transformers rearranges it for {model}, and qx cannot" if rearranged else f"{model} has no {name}"
                 )
                 raise CheckpointError(f"{_tensors_of(stored)} are unused: {reason}")
+
+    def _converted_rows(self, source: str) -> dict[str, list[Piece[str]]]:
+        targets = self.names.split_by_rows(source)
+        if not all(name in self.matrices and not self._has_matrix(name) for name in targets):
+            return {}
+        return split_rows(source, {name: self.matrices[name][0] for name in targets})
 
     def _read_later(self, key: str, read: Callable[[], torch.Tensor]) -> None:
         expert = EXPERT_KEY.fullmatch(key)
@@ -273,8 +285,8 @@ class Placement:
             )
 
 
-def _read_packed(module: nn.Module, pieces: list[Piece[StoredWeight]], columns: int) -> torch.Tensor:
-    weight, shard = read_packed(pieces, columns), getattr(module, "shard", None)
+def _read_packed(module: nn.Module, *arguments: Any) -> torch.Tensor:
+    weight, shard = read_packed(*arguments), vars(module).get("shard")
     return (weight if shard is None else shard.cut(weight)).data
 
 
