@@ -121,7 +121,7 @@ class _Merger:
             return
         self._unstack_for(f"{lora.module}.weight")
         if projection == "gate_up_proj" and not self._find(f"{lora.module}.weight"):
-            for half in _halves(lora, self._stacking(parent.rpartition(".")[0]).interleaved):
+            for half in halves_of(lora, self._stacking(parent.rpartition(".")[0]).interleaved):
                 self._add_to_matrix(half)
         else:
             self._add_to_matrix(lora)
@@ -137,12 +137,12 @@ class _Merger:
             if self._find(f"{parent}.{count}.down_proj.weight"):
                 raise CheckpointError(f"the adapter {self._source} has {count} experts in {parent}, and the model more")
             for index in range(count):
-                self.add(replace(_expert_of(lora, index), module=f"{parent}.{index}.{projection}"))
+                self.add(replace(expert_of(lora, index), module=f"{parent}.{index}.{projection}"))
             return
         key = self._key(lora.module)
         base, inputs_first = self._tensors[key], self._stacking(parent).lora_inputs_first
         self._check(lora, key, (count,), inputs_first)
-        merged = [_merged(views.slab(base, index), _expert_of(lora, index), inputs_first) for index in range(count)]
+        merged = [_merged(views.slab(base, index), expert_of(lora, index), inputs_first) for index in range(count)]
         self._tensors[key] = views.stacked(key, merged)
 
     def _add_to_matrix(self, lora: Lora) -> None:
@@ -193,7 +193,7 @@ def _with_rows(base: StoredTensor, tokens: list[int], rows: StoredTensor) -> Sto
     return _computed(base, read)
 
 
-def _halves(lora: Lora, interleaved: bool) -> Iterator[Lora]:
+def halves_of(lora: Lora, interleaved: bool) -> Iterator[Lora]:
     """A LoRA on a fused gate and up projection, as one on each. They share its A."""
     parent = lora.module.rpartition(".")[0]
     for position, part in enumerate(FUSED["gate_up_proj"]):
@@ -204,7 +204,7 @@ def _halves(lora: Lora, interleaved: bool) -> Iterator[Lora]:
         yield replace(lora, module=f"{parent}.{part}", b=b, magnitude=magnitude, bias=bias)
 
 
-def _expert_of(lora: Lora, index: int) -> Lora:
+def expert_of(lora: Lora, index: int) -> Lora:
     """PEFT stacks A as [experts * rank, in] and B as [out, rank * experts]."""
     b, count = lora.b, lora.a.shape[0] // lora.rank
     return replace(
