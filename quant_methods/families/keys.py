@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from quant_methods.checkpoint.contents import MAX_EXPERTS
-from quant_methods.families.spec import Config, File, Keys
+from quant_methods.families.spec import Config, File, Keys, without
 
 KEY_HEADS = "attention.head_count_kv"
 WINDOW = "attention.sliding_window"
@@ -60,6 +61,26 @@ class Switch:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """A key with a few known values, each of which stands for one of the config's. The first is the default."""
+
+    gguf: str
+    name: str
+    values: dict[Any, str]
+
+    def read(self, file: File, config: Config) -> Config:
+        default = next(iter(self.values))
+        found = file.text(self.gguf, default) if isinstance(default, str) else file.integer(self.gguf, default)
+        if found not in self.values:
+            raise file.error(self.gguf, f"qx knows only {', '.join(map(str, self.values))}")
+        return {self.name: self.values[found]}
+
+    def write(self, config: Config) -> Keys:
+        stored = {value: key for key, value in self.values.items()}
+        return {self.gguf: stored[config[self.name]]} if config[self.name] in stored else {}
+
+
+@dataclass(frozen=True)
 class Fixed:
     """A value for which GGUF has no key. A config with another cannot be written."""
 
@@ -82,7 +103,8 @@ class Required:
 
     def read(self, file: File, config: Config) -> Config:
         value = self.write(config)[self.gguf]
-        if Key(self.gguf, "found", type(value), value, minimum=0).read(file, config)["found"] != value:
+        found = Key(self.gguf, "found", type(value), value, minimum=0).read(file, config)["found"]
+        if not (math.isclose(found, value, rel_tol=1e-6) if type(value) is float else found == value):
             raise file.error(self.gguf, f"must be {value} for this model in transformers")
         return {}
 
@@ -163,11 +185,66 @@ class Heads:
 
 
 @dataclass(frozen=True)
+class EvenHeads:
+    """Heads that divide the width, in a model that has no setting for their size."""
+
+    grouped: bool = False  # several may share their keys and values
+
+    def read(self, file: File, config: Config) -> Config:
+        found = Heads().read(file, config)
+        heads, width = found["num_attention_heads"], config["hidden_size"]
+        if width % heads:
+            raise file.error("attention.head_count", f"must divide the width of {width}")
+        Required("attention.key_length", width // heads).read(file, config)
+        if self.grouped:
+            return without(found, "head_dim")
+        Required(KEY_HEADS, heads).read(file, config)
+        return {"num_attention_heads": heads}
+
+    def write(self, config: Config) -> Keys:
+        key_heads = {KEY_HEADS: key_head_count(config)} if self.grouped else {}
+        return {"attention.head_count": config["num_attention_heads"], **key_heads}
+
+
+@dataclass(frozen=True)
+class SomeLayersAttend:
+    """Attention's heads, in a hybrid whose config places them by other means than `layer_types`."""
+
+    place: Callable[[File, list[int]], Config]  # from the numbers of the layers that attend
+    attends: Callable[[Config, int], bool]
+
+    def read(self, file: File, config: Config) -> Config:
+        found = Heads("other").read(file, config)
+        attending = [index for index, kind in enumerate(found["layer_types"]) if kind != "other"]
+        return without(found, "layer_types") | self.place(file, attending)
+
+    def write(self, config: Config) -> Keys:
+        layers = range(config["num_hidden_layers"])
+        kinds = ["full_attention" if self.attends(config, index) else "other" for index in layers]
+        return Heads("other").write(config | {"layer_types": kinds})
+
+
+@dataclass(frozen=True)
+class EitherEpsilon:
+    """The converter picks the key by the config's name for the value, not by the kind of norm."""
+
+    name: str
+
+    def read(self, file: File, config: Config) -> Config:
+        key = RMS_EPSILON.gguf if file.has_key(RMS_EPSILON.gguf) else LAYER_NORM_EPSILON.gguf
+        return {self.name: file.number(key)}
+
+    def write(self, config: Config) -> Keys:
+        return dict.fromkeys((RMS_EPSILON.gguf, LAYER_NORM_EPSILON.gguf), float(config[self.name]))
+
+
+@dataclass(frozen=True)
 class SlidingLayers:
     """The window, and which layers use it. Unless the file says, every `period`-th layer sees the whole context."""
 
     period: int
     default_window: int = 0
+    may_be_none: bool = False  # the model takes None for no window. Others need a number.
 
     def read(self, file: File, config: Config) -> Config:
         window = file.integer(WINDOW, self.default_window, minimum=0)
@@ -176,11 +253,13 @@ class SlidingLayers:
         else:
             slides = all_but_every(file.integer(WINDOW_PATTERN, self.period), file.layers)
         return {
-            "sliding_window": window or config["max_position_embeddings"],
+            "sliding_window": window or (None if self.may_be_none else config["max_position_embeddings"]),
             "layer_types": ["sliding_attention" if window and slide else "full_attention" for slide in slides],
         }
 
     def write(self, config: Config) -> Keys:
+        if config["sliding_window"] is None:
+            return {}
         slides = [kind == "sliding_attention" for kind in config["layer_types"]]
         return {WINDOW: config["sliding_window"], WINDOW_PATTERN: array("I", slides)}
 
@@ -265,6 +344,8 @@ FEED_FORWARD = Key("feed_forward_length", "intermediate_size")
 RMS_EPSILON = Key("attention.layer_norm_rms_epsilon", "rms_norm_eps", float)
 LAYER_NORM_EPSILON = Key("attention.layer_norm_epsilon", "layer_norm_eps", float)
 SILU = Fixed("hidden_act", "silu")
+BIDIRECTIONAL = Required("attention.causal", False)
+CLAMP = Switch("attention.clamp_kqv", "clip_qkv", float)
 SIZES = (LAYERS, VOCABULARY, WIDTH, CONTEXT)
 DECODER = (*SIZES, Heads(), FEED_FORWARD, RMS_EPSILON, SILU)
 
@@ -277,11 +358,24 @@ OPTIONAL_EXPERTS = Rule(_read_optional_experts, _write_experts)
 EXPERT_WIDTH = Key("expert_feed_forward_length", "moe_intermediate_size")
 DENSE_LAYERS = Key("leading_dense_block_count", "first_k_dense_replace", default=0, minimum=0)
 SHARED_EXPERTS = Key("expert_shared_count", "n_shared_experts")
+MIXTURE = (EXPERTS, EXPERT_WIDTH, DENSE_LAYERS, SHARED_EXPERTS)  # the sizes of `parts.biased_mixture`
 EXPERT_GROUPS = Rule(_read_expert_groups, _write_expert_groups)
+# Some configs also list the kind of each layer's MLP, and go by the list.
+MLP_KINDS = Fixed(
+    "mlp_layer_types",
+    lambda config: [
+        "dense" if index < config["first_k_dense_replace"] else "sparse" for index in range(config["num_hidden_layers"])
+    ],
+)
 ROUTED_SCALE = Key("expert_weights_scale", "routed_scaling_factor", float, 1.0)
 # Whether the chosen experts' shares are scaled to add up to 1, where llama.cpp goes by the architecture.
 NORMALIZED_SHARES = (Fixed("norm_topk_prob", True), Required("expert_weights_norm", True))
 RAW_SHARES = (Fixed("norm_topk_prob", False), Required("expert_weights_norm", False))
+NORMALIZED_SIGMOID = (Required("expert_gating_func", SIGMOID), Required("expert_weights_norm", True))
+SHARED_EXPERTS_WIDTH = Required(
+    "expert_shared_feed_forward_length", lambda config: config["moe_intermediate_size"] * config["n_shared_experts"]
+)
+EXPERTS_AS_WIDE_AS_MLP = Required("expert_feed_forward_length", lambda config: config["intermediate_size"])
 # DeepSeek-V3's router: sigmoid scores, a bias that only steers the choice, groups of experts and a scale.
 BIASED_ROUTER = (
     Required("expert_gating_func", SIGMOID),
@@ -318,11 +412,21 @@ def value_heads(heads: str, size: str) -> Rule:
     return Rule(read, write)
 
 
-MAMBA2 = (
-    value_heads("mamba_n_heads", "mamba_d_head"),
-    Key("ssm.group_count", "mamba_n_groups"),
+def _read_expansion(file: File, config: Config) -> Config:
+    inner, width = file.integer("ssm.inner_size"), config["hidden_size"]
+    if inner % width:
+        raise file.error("ssm.inner_size", f"transformers needs a multiple of the width, {width}")
+    return {"mamba_expand": inner // width}
+
+
+MAMBA_EXPANSION = Rule(
+    _read_expansion, lambda config: {"ssm.inner_size": config["mamba_expand"] * config["hidden_size"]}
+)
+MAMBA_SIZES = (
     Key("ssm.state_size", "mamba_d_state"),
     Key("ssm.conv_kernel", "mamba_d_conv"),
     Bias("mamba_conv_bias", "ssm_conv1d"),
     Bias("mamba_proj_bias", "ssm_in"),
 )
+MAMBA = (*MAMBA_SIZES, MAMBA_EXPANSION, Key("ssm.time_step_rank", "mamba_dt_rank"))
+MAMBA2 = (*MAMBA_SIZES, value_heads("mamba_n_heads", "mamba_d_head"), Key("ssm.group_count", "mamba_n_groups"))

@@ -7,14 +7,17 @@ from typing import NamedTuple
 
 from quant_methods.families.keys import head_size, key_head_count
 from quant_methods.families.spec import Config, Entries, Fused, Shape, Tensor
-from quant_methods.families.transforms import Interleave, NegExp, Reshape, Transform
+from quant_methods.families.transforms import ByGroup, Interleave, NegExp, Reshape, RowOrder, Transform
 
 Layer = Callable[[Config, int], Entries]  # from the config and the layer's number
 Via = Sequence[Transform]
 
 GATE_UP_DOWN = ("gate_proj", "up_proj", "down_proj")
 UP_DOWN = ("", "up_proj", "down_proj")
+CHOICE_BIAS = "mlp.gate.e_score_correction_bias"
 PRE_NORMS = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
+ONE_NORM = {"attn_norm": "input_layernorm"}  # where attention and the MLP run side by side
+POST_NORMS = {"post_attention_norm": "post_attention_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
 # Some architectures file the norm before the MLP under its name in transformers.
 PRE_NORMS_AS_NAMED = {"attn_norm": "input_layernorm", "post_attention_norm": "post_attention_layernorm"}
 
@@ -23,7 +26,8 @@ def weight(stem: str, module: str, shape: Shape, bias: bool = False, via: Via = 
     """A module's weight and, if it has one, its bias. Without a `module`, they are parts of a fused one."""
     tensors = [Tensor(f"{stem}.weight", module and f"{module}.weight", shape, via)]
     if bias:
-        tensors.append(Tensor(f"{stem}.bias", module and f"{module}.bias", shape[:1], via))
+        rows = [transform for transform in via if isinstance(transform, RowOrder)]
+        tensors.append(Tensor(f"{stem}.bias", module and f"{module}.bias", shape[:1], rows))
     return tensors
 
 
@@ -55,6 +59,10 @@ def embeddings(config: Config, embedding: str, head: str = "lm_head") -> Entries
     return [*weight("token_embd", embedding, shape), Tensor("output.weight", f"{head}.weight", shape, optional=True)]
 
 
+def positions(config: Config, module: str) -> Entries:
+    return [*weight("position_embd", module, (config["max_position_embeddings"], config["hidden_size"]))]
+
+
 def label_head(config: Config, module: str) -> Entries:
     """A reranker's head."""
     labels = len(config.get("id2label") or ())
@@ -72,7 +80,7 @@ class Decoder(NamedTuple):
     norm_bias: bool = False
     embedding: str = "model.embed_tokens"
     layers: str = "model.layers"
-    norm: str = "model.norm"
+    norm: str = "model.norm"  # empty if it has no weights
     norm_stem: str = "output_norm"
     head: str = "lm_head"
     extra: Callable[[Config], Entries] = lambda config: []
@@ -80,10 +88,18 @@ class Decoder(NamedTuple):
     def __call__(self, config: Config) -> Entries:
         return [
             *embeddings(config, self.embedding, self.head),
-            *norms(config, {self.norm_stem: self.norm}, self.norm_bias, self.via),
+            *norms(config, {self.norm_stem: self.norm} if self.norm else {}, self.norm_bias, self.via),
             *self.extra(config),
             *blocks(config, self.layer, self.layers),
         ]
+
+
+def encoder(config: Config, layer: Layer, embedding: str, layers: str = "layers") -> Entries:
+    """The embedding and the layers of a model without a head."""
+    return [
+        *weight("token_embd", embedding, (config["vocab_size"], config["hidden_size"])),
+        *blocks(config, layer, layers),
+    ]
 
 
 def attention(
@@ -119,6 +135,16 @@ def attention(
     ]
 
 
+def joint_attention(config: Config, joint: str, output: str, bias: bool, by_key_head: bool = False) -> Entries:
+    """Attention whose queries, keys and values are one matrix. `by_key_head` is their order in transformers."""
+    width, size, groups = config["hidden_size"], head_size(config), key_head_count(config)
+    via = [ByGroup(groups, (width // groups, size, size))] if by_key_head else []
+    return [
+        *weight("attn_qkv", joint, (width + 2 * groups * size, width), bias, via),
+        *weight("attn_output", output, (width, width), bias),
+    ]
+
+
 def query_key_norms(
     config: Config, modules: str = "self_attn.{}_norm", all_heads: bool = False, via: Via = ()
 ) -> Entries:
@@ -126,6 +152,11 @@ def query_key_norms(
     heads = {"q": config["num_attention_heads"], "k": key_head_count(config)}
     sizes = {kind: head_size(config) * (count if all_heads else 1) for kind, count in heads.items()}
     return [Tensor(f"attn_{kind}_norm.weight", f"{modules.format(kind)}.weight", (sizes[kind],), via) for kind in "qk"]
+
+
+def normed_attention(config: Config, modules: str = "self_attn.{}_norm") -> Entries:
+    """A layer's two usual norms, and attention that norms each head's queries and keys."""
+    return [*norms(config, PRE_NORMS), *attention(config), *query_key_norms(config, modules)]
 
 
 def mlp(
@@ -158,6 +189,10 @@ def gate_up_mlp(config: Config) -> Entries:
     ]
 
 
+def ungated_mlp(config: Config, up: str, down: str, bias: bool) -> Entries:
+    return mlp(config, names=("", up, down), bias=bias)
+
+
 def shared_expert(config: Config, module: str, inner: int, names: Sequence[str] = GATE_UP_DOWN) -> Entries:
     return mlp(config, module, inner=inner, names=names, suffix="_shexp")
 
@@ -180,13 +215,13 @@ def experts(
     return [*fused([gate, up], "ffn_gate_up_exps"), *down] if gated else [*up, *down]
 
 
-def biased_mixture(config: Config, index: int) -> Entries:
-    """DeepSeek-V3's: plain MLPs first, then experts with a biased router and shared experts."""
+def biased_mixture(config: Config, index: int, gate: str = "mlp.gate", choice_bias: str = CHOICE_BIAS) -> Entries:
+    """DeepSeek-V3's: plain MLPs first, then experts and shared ones. `choice_bias` may be empty."""
     if index < config["first_k_dense_replace"]:
         return mlp(config)
     shared = config["moe_intermediate_size"] * config["n_shared_experts"]
     return [
-        *router(config, choice_bias="mlp.gate.e_score_correction_bias"),
+        *router(config, gate, choice_bias=choice_bias),
         *experts(config),
         *shared_expert(config, "mlp.shared_experts", shared),
     ]
@@ -198,18 +233,34 @@ def convolution(stem: str, module: str, channels: int, taps: int, bias: bool = F
     return [kernel, Tensor(f"{stem}.bias", f"{module}.bias", (channels,), via)] if bias else [kernel]
 
 
-def mamba2(config: Config, module: str) -> Entries:
+def mamba(config: Config, module: str) -> Entries:
+    """The sizes have Jamba's names."""
+    width, rank, states = config["hidden_size"], config["mamba_dt_rank"], config["mamba_d_state"]
+    inner, bias = config["mamba_expand"] * width, config["mamba_proj_bias"]
+    return [
+        *weight("ssm_in", f"{module}.in_proj", (2 * inner, width), bias),
+        *convolution("ssm_conv1d", f"{module}.conv1d", inner, config["mamba_d_conv"], config["mamba_conv_bias"]),
+        *weight("ssm_x", f"{module}.x_proj", (rank + 2 * states, inner)),
+        *weight("ssm_dt", f"{module}.dt_proj", (inner, rank), bias=True),
+        Tensor("ssm_a", f"{module}.A_log", (inner, states), [NegExp()]),
+        Tensor("ssm_d", f"{module}.D", (inner,)),
+        *weight("ssm_out", f"{module}.out_proj", (width, inner), bias),
+    ]
+
+
+def mamba2(config: Config, module: str, has_norm: bool = True) -> Entries:
     """The sizes have Granite's names."""
     width, heads, groups = config["hidden_size"], config["mamba_n_heads"], config["mamba_n_groups"]
     inner = heads * config["mamba_d_head"]
     channels = inner + 2 * groups * config["mamba_d_state"]
     bias = bool(config.get("mamba_proj_bias"))
+    norm = Tensor("ssm_norm.weight", f"{module}.norm.weight", (groups, inner // groups), [Reshape((inner,))])
     return [
         *weight("ssm_in", f"{module}.in_proj", (inner + channels + heads, width), bias),
         *convolution("ssm_conv1d", f"{module}.conv1d", channels, config["mamba_d_conv"], config["mamba_conv_bias"]),
         Tensor("ssm_dt.bias", f"{module}.dt_bias", (heads,)),
         Tensor("ssm_a", f"{module}.A_log", (heads, 1), [Reshape((heads,)), NegExp()]),
         Tensor("ssm_d", f"{module}.D", (heads, 1), [Reshape((heads,))]),
-        Tensor("ssm_norm.weight", f"{module}.norm.weight", (groups, inner // groups), [Reshape((inner,))]),
+        *([norm] if has_norm else []),
         *weight("ssm_out", f"{module}.out_proj", (width, inner), bias),
     ]

@@ -115,9 +115,10 @@ class Unused:
     """A tensor that some files hold, and that changes no result."""
 
     gguf: str
+    shape: Shape = ()  # set if llama.cpp insists on the tensor. It is then written as zeros.
 
     def within(self, block: str, layer: str) -> Unused:
-        return Unused(block + self.gguf)
+        return replace(self, gguf=block + self.gguf)
 
 
 Entry = Tensor | Fused | LatentHeads | Unused
@@ -141,6 +142,7 @@ class Family:
     if_file: Callable[[File], bool] | None = None
     if_config: Callable[[Config], bool] | None = None
     unused: tuple[str, ...] = ()  # how the names of keys and tensors start that change no result
+    ignores_lora: tuple[str, ...] = ()  # stems of the matrices that llama.cpp multiplies without adapters
     # Turns a config from transformers, under the common names, into the equivalent one that reading would give.
     simplified: Callable[[Config], Config] = lambda config: config
     # If set, safetensors checkpoints whose config states these sizes are compared with `tensors` too.
@@ -150,6 +152,10 @@ class Family:
         """Another family with the same settings and tensors, but for `changes`."""
         own: dict[str, Any] = {"if_file": None, "if_config": None, "checks_safetensors_with": None}
         return replace(self, gguf=gguf, model_type=model_type, model_class=model_class, **own | changes)
+
+    def alias(self, gguf: str, **changes: Any) -> Family:
+        """Another architecture that this family's class computes. It is written back as this one."""
+        return self.derive(gguf, self.model_type, self.model_class, if_config=lambda config: False, **changes)
 
     def with_own_names(self, config: Config) -> Config:
         return {self.renames.get(key, key): value for key, value in config.items()}

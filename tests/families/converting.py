@@ -34,8 +34,9 @@ class Case:
     type: str = "q8_0"  # the converter's --outtype, or in capitals a type of llama-quantize
     auto_class: str = "AutoModelForCausalLM"
     flags: tuple = ()  # of the converter, as `fuse_qkv`
-    published: dict = field(default_factory=dict)  # where published config.json files differ. None drops a key.
+    published: dict = field(default_factory=dict)  # where published config.json files differ. `...` drops a key.
     # These make the files of older converters, and of checkpoints that transformers does not save.
+    architecture: str = ""  # in place of the converter's, where another's converter gives the same tensors
     keys: dict = field(default_factory=dict)  # set in the file, without the architecture's name. None drops one.
     unchanged: dict = field(default_factory=dict)  # the file's names for tensors that it takes as they are, by ending
     extra: dict = field(default_factory=dict)  # the shapes of the checkpoint's tensors that the model does not use
@@ -52,6 +53,10 @@ def sample_folder(name, case):
     recipe = f"{case}{transformers.__version__}{llama_cpp.VERSION}{Path(__file__).read_text()}"
     key = hashlib.sha256(recipe.encode()).hexdigest()[:12]
     return llama_cpp.cached(f"converted/{name}-{key}", lambda folder: _make(case, folder))
+
+
+def dense_config(case):
+    return getattr(transformers, case.model_class).config_class(**copy.deepcopy(case.settings))
 
 
 def random_matrix(shape, type="q8_0"):
@@ -98,7 +103,7 @@ def converter():
 
 def convert(case, config, source, out):
     """Write the text model in the folder `source`, whose config is this dict, with a vocabulary of bytes."""
-    config = {key: value for key, value in (config | case.published).items() if case.published.get(key, 0) is not None}
+    config = {key: value for key, value in (config | case.published).items() if value is not ...}
     with (
         converter() as conversion,
         mock.patch.object(conversion.ModelBase, "load_hparams", lambda *_, **__: copy.deepcopy(config)),
@@ -114,6 +119,8 @@ def convert(case, config, source, out):
         model_class.no_mtp = "no_mtp" in case.flags
         model = model_class(source, file_type, converted, eager=True, **options)
         model = getattr(model, "impl", model)
+        model.gguf_writer.arch = case.architecture or model.gguf_writer.arch
+        model.gguf_writer.add_architecture()
         model.set_vocab = lambda: _finish_metadata(case, model, gguf)  # the converter's last step
         _keep_unchanged(case, model)
         model.write()
@@ -145,6 +152,7 @@ def _finish_metadata(case, model, gguf):
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
     if "type_vocab_size" in model.hparams:
+        writer.add_pad_token_id(0)
         writer.add_token_type_count(model.hparams["type_vocab_size"])
     for key, value in case.keys.items():
         writer.kv_data[0].pop(f"{writer.arch}.{key}", None)
@@ -158,8 +166,7 @@ def _make(case, folder):
     model_class = getattr(transformers, case.model_class)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        config = model_class.config_class(**copy.deepcopy(case.settings))
-        model = randomize(model_class._from_config(config, attn_implementation="eager"), case.type)
+        model = randomize(model_class._from_config(dense_config(case), attn_implementation="eager"), case.type)
         extra = {name: random_matrix(shape) if shape[1:] else torch.rand(shape) for name, shape in case.extra.items()}
         inputs = {"input_ids": torch.randint(3, len(TOKENS), (1, POSITIONS))}
         if case.auto_class == "AutoModelForSeq2SeqLM":

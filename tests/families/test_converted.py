@@ -2,9 +2,11 @@
 
 import pytest
 
+from quant_methods.checkpoint import open_checkpoint
+from quant_methods.checkpoint.gguf import read_header
 from tests.corpus import relative_error
 from tests.families import checks
-from tests.families.cases import CASES, NOT_IN_LLAMA_CPP, STAND_INS
+from tests.families.cases import CASES, NOT_IN_LLAMA_CPP, STAND_INS, family_of
 from tests.families.converting import sample_folder
 
 PACKED = [name for name, case in CASES.items() if case.is_packed]
@@ -16,8 +18,11 @@ def sample(request):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sample", CASES, indirect=True)
-def test_the_output_is_the_dense_models(sample):
+@pytest.mark.parametrize("name", CASES)
+def test_the_output_is_the_dense_models(name):
+    sample, family = checks.Sample(sample_folder(name, CASES[name])), family_of(name)
+    assert read_header(sample.file).metadata["general.architecture"] == family.gguf
+    assert open_checkpoint(sample.file).config["architectures"] == [family.model_class]
     checks.check_output(sample)
 
 
@@ -44,6 +49,12 @@ def test_it_stays_packed(sample):
 @pytest.mark.parametrize("sample", CASES, indirect=True)
 def test_it_runs_and_generates_in_bfloat16(sample):
     checks.check_default_dtype(sample)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("sample", CASES, indirect=True)
+def test_the_dense_model_is_written_as_gguf(sample, tmp_path):
+    checks.check_writing_dense(sample, tmp_path)
 
 
 @pytest.mark.models

@@ -1,11 +1,11 @@
-"""BERT. llama.cpp files RoBERTa and XLM-RoBERTa here too, with their positions shifted to BERT's."""
+"""BERT and Nomic's. llama.cpp files RoBERTa and XLM-RoBERTa as BERT, with their positions shifted to BERT's."""
 
 from __future__ import annotations
 
 from quant_methods.families import keys, parts
-from quant_methods.families.keys import Fixed, Required, Rule
+from quant_methods.families.keys import Fixed, Rule
+from quant_methods.families.rope import Rope
 from quant_methods.families.spec import Config, Entries, Family, File, Keys, Tensor
-from quant_methods.families.vendors.openai import EVEN_HEADS
 
 
 def _read_token_types(file: File, config: Config) -> Config:
@@ -15,6 +15,16 @@ def _read_token_types(file: File, config: Config) -> Config:
 
 def _write_token_types(config: Config) -> Keys:
     return {"tokenizer.ggml.token_type_count": config["type_vocab_size"]}
+
+
+TOKEN_TYPES = Rule(_read_token_types, _write_token_types)
+
+
+def _embeddings(config: Config) -> Entries:
+    """All but the words' and the positions'."""
+    shape = (config["type_vocab_size"], config["hidden_size"])
+    norm = parts.norms(config, {"token_embd_norm": "embeddings.LayerNorm"}, bias=True)
+    return [*parts.weight("token_types", "embeddings.token_type_embeddings", shape), *norm]
 
 
 def _layer(config: Config, index: int) -> Entries:
@@ -34,11 +44,9 @@ def _layer(config: Config, index: int) -> Entries:
 def _tensors(config: Config) -> Entries:
     width = config["hidden_size"]
     return [
-        *parts.weight("token_embd", "embeddings.word_embeddings", (config["vocab_size"], width)),
-        *parts.weight("position_embd", "embeddings.position_embeddings", (config["max_position_embeddings"], width)),
-        *parts.weight("token_types", "embeddings.token_type_embeddings", (config["type_vocab_size"], width)),
-        *parts.norms(config, {"token_embd_norm": "embeddings.LayerNorm"}, bias=True),
-        *parts.blocks(config, _layer, "encoder.layer"),
+        *parts.encoder(config, _layer, "embeddings.word_embeddings", "encoder.layer"),
+        *parts.positions(config, "embeddings.position_embeddings"),
+        *_embeddings(config),
         # A RoBERTa reranker's head starts with what BERT calls its pooler.
         Tensor("cls.weight", "pooler.dense.weight", (width, width), optional=True),
         Tensor("cls.bias", "pooler.dense.bias", (width,), optional=True),
@@ -51,12 +59,25 @@ BERT = Family(
     "bert",
     "BertModel",
     keys=[
-        *(*keys.SIZES, EVEN_HEADS, keys.FEED_FORWARD, keys.LAYER_NORM_EPSILON, keys.POOLING, keys.LABELS),
-        *(
-            Fixed("hidden_act", "gelu"),
-            Required("attention.causal", False),
-            Rule(_read_token_types, _write_token_types),
-        ),
+        *(*keys.SIZES, keys.EvenHeads(), keys.FEED_FORWARD, keys.LAYER_NORM_EPSILON, keys.POOLING, keys.LABELS),
+        *(Fixed("hidden_act", "gelu"), keys.BIDIRECTIONAL, TOKEN_TYPES),
     ],
     tensors=_tensors,
+)
+
+
+def _nomic_layer(config: Config, index: int) -> Entries:
+    norms = {"attn_output_norm": "post_attention_layernorm", "layer_output_norm": "post_mlp_layernorm"}
+    return [*parts.attention(config), *parts.mlp(config), *parts.norms(config, norms, bias=True)]
+
+
+NOMIC_BERT = Family(
+    "nomic-bert",
+    "nomic_bert",
+    "NomicBertModel",
+    keys=[
+        *(*keys.SIZES, keys.EvenHeads(), keys.FEED_FORWARD, keys.LAYER_NORM_EPSILON, keys.SILU, Rope()),
+        *(keys.POOLING, keys.BIDIRECTIONAL, TOKEN_TYPES),
+    ],
+    tensors=lambda config: [*parts.encoder(config, _nomic_layer, "embeddings.word_embeddings"), *_embeddings(config)],
 )

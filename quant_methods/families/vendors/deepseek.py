@@ -46,9 +46,10 @@ LATENT_ATTENTION = (
     Rule(_read_heads, _write_heads),
     Rope(mscale_unit=0.1),
 )
+UNADAPTED = ("attn_q", "attn_q_a", "attn_q_b", "attn_kv_a_mqa", "attn_kv_b", "output")
 DEEPSEEK = (
     *(*keys.SIZES, *LATENT_ATTENTION, keys.FEED_FORWARD, keys.RMS_EPSILON, keys.SILU),
-    *(keys.EXPERTS, keys.EXPERT_WIDTH, keys.DENSE_LAYERS, keys.SHARED_EXPERTS),
+    *keys.MIXTURE,
 )
 
 
@@ -87,7 +88,8 @@ def _v3_layer(config: Config, index: int) -> Entries:
 
 
 def _v2_layer(config: Config, index: int) -> Entries:
-    return [entry for entry in _v3_layer(config, index) if getattr(entry, "gguf", "") != "exp_probs_b.bias"]
+    mixture = parts.biased_mixture(config, index, choice_bias="")
+    return [*parts.norms(config, parts.PRE_NORMS), *latent_attention(config), *mixture]
 
 
 DEEPSEEK_V3 = Family(
@@ -97,6 +99,7 @@ DEEPSEEK_V3 = Family(
     keys=[*DEEPSEEK, *keys.BIASED_ROUTER, Fixed("rope_interleave", True)],
     tensors=parts.Decoder(_v3_layer),
     renames={"num_experts": "n_routed_experts"},
+    ignores_lora=UNADAPTED,
     if_file=lambda file: file.first_block_with("exp_probs_b.bias") is not None,
 )
 DEEPSEEK_V2 = DEEPSEEK_V3.derive(

@@ -1,4 +1,4 @@
-"""Gemma 2 and 3."""
+"""Gemma 1 to 3, and EmbeddingGemma."""
 
 from __future__ import annotations
 
@@ -30,6 +30,10 @@ def _query_scale(layers_of_27b: int) -> Fixed:
     return Fixed("query_pre_attn_scalar", scalar)
 
 
+def _gemma_layer(config: Config, index: int) -> Entries:
+    return [*parts.norms(config, parts.PRE_NORMS, via=PLUS_ONE), *parts.attention(config), *parts.mlp(config)]
+
+
 def _gemma2_layer(config: Config, index: int) -> Entries:
     return [
         *parts.norms(config, SANDWICH_NORMS, via=PLUS_ONE),
@@ -42,6 +46,13 @@ def _gemma3_layer(config: Config, index: int) -> Entries:
     return [*_gemma2_layer(config, index), *parts.query_key_norms(config, via=PLUS_ONE)]
 
 
+GEMMA1 = Family(
+    "gemma",
+    "gemma",
+    "GemmaForCausalLM",
+    keys=[*keys.SIZES, keys.Heads(), keys.FEED_FORWARD, keys.RMS_EPSILON, Rope(), Fixed("hidden_act", GELU.value)],
+    tensors=parts.Decoder(_gemma_layer, via=PLUS_ONE),
+)
 GEMMA2 = Family(
     "gemma2",
     "gemma2",
@@ -61,6 +72,21 @@ GEMMA3 = Family(
     keys=[*GEMMA, GEMMA3_EPSILON, Rope(), LocalRope(10_000.0), SlidingLayers(6), _query_scale(62), SOFT_CAP],
     tensors=parts.Decoder(_gemma3_layer, via=PLUS_ONE),
     checks_safetensors_with=("head_dim", "num_key_value_heads"),
+)
+
+
+def _embedding_tensors(config: Config) -> Entries:
+    norm = parts.norms(config, {"output_norm": "norm"}, via=PLUS_ONE)
+    return [*parts.encoder(config, _gemma3_layer, "embed_tokens"), *norm]
+
+
+GEMMA_EMBEDDING = Family(
+    "gemma-embedding",
+    "gemma3_text",
+    "Gemma3TextModel",
+    keys=[*GEMMA3.keys, keys.POOLING, keys.BIDIRECTIONAL, Fixed("use_bidirectional_attention", True)],
+    tensors=_embedding_tensors,
+    if_config=lambda config: bool(config.get("use_bidirectional_attention")),
 )
 
 

@@ -135,21 +135,28 @@ def _mixture(config: Config) -> Entries:
     ]
 
 
+def own_input(config: Config) -> Entries:
+    """How a layer takes in its share of `layer_inputs`."""
+    width, own_width = config["hidden_size"], config["hidden_size_per_layer_input"]
+    return [
+        *parts.weight("inp_gate", "per_layer_input_gate", (own_width, width)),
+        *parts.weight("proj", "per_layer_projection", (width, own_width)),
+        *parts.norms(config, {"post_norm": "post_per_layer_input_norm"}),
+    ]
+
+
 def _layer(whole: Config, index: int) -> Entries:
     config = _of_layer(whole, index)
-    width, own_width = config["hidden_size"], config["hidden_size_per_layer_input"]
     entries = [*parts.norms(config, SANDWICH_NORMS), *_attention(config, index), *parts.mlp(config)]
     entries.append(Tensor("layer_output_scale.weight", "layer_scalar", (1,)))
     if config["enable_moe_block"]:
         entries += _mixture(config)
-    if own_width:
-        entries += parts.weight("inp_gate", "per_layer_input_gate", (own_width, width))
-        entries += parts.weight("proj", "per_layer_projection", (width, own_width))
-        entries += parts.norms(config, {"post_norm": "post_per_layer_input_norm"})
+    if config["hidden_size_per_layer_input"]:
+        entries += own_input(config)
     return entries
 
 
-def _layer_inputs(config: Config) -> Entries:
+def layer_inputs(config: Config) -> Entries:
     own_width = config["hidden_size_per_layer_input"]
     if not own_width:
         return []
@@ -186,7 +193,7 @@ GEMMA4 = Family(
         rope.LocalRope(10_000.0),
         Rule(_read_extras, _write_extras),
     ],
-    tensors=parts.Decoder(_layer, extra=_layer_inputs),
+    tensors=parts.Decoder(_layer, extra=layer_inputs),
     renames={"num_experts_per_tok": "top_k_experts"},
     simplified=_without_idle_sizes,
 )

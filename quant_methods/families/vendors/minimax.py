@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from quant_methods.families import keys, parts
-from quant_methods.families.keys import Required
 from quant_methods.families.rope import Rope
 from quant_methods.families.spec import Config, Entries, Family
 
@@ -24,8 +23,8 @@ MINIMAX_M2 = Family(
     "MiniMaxM2ForCausalLM",
     keys=[
         *(*keys.DECODER, Rope(partial=True), keys.EXPERTS),
-        *(Required("expert_gating_func", keys.SIGMOID), Required("expert_weights_norm", True)),
-        Required("expert_feed_forward_length", lambda config: config["intermediate_size"]),
+        *keys.NORMALIZED_SIGMOID,
+        keys.EXPERTS_AS_WIDE_AS_MLP,
     ],
     tensors=parts.Decoder(_layer),
     renames={"num_experts": "num_local_experts"},

@@ -1,16 +1,18 @@
-"""Mistral and Mixtral, which llama.cpp files under Llama, and Mistral 3."""
+"""Mistral and Mixtral, which llama.cpp files under Llama, and Mistral 3 and 4."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from quant_methods.families import keys, parts
-from quant_methods.families.keys import Required, Rule
-from quant_methods.families.rope import read_original_context
+from quant_methods.families.keys import Fixed, Key, Required, Rule
+from quant_methods.families.rope import fraction, read_original_context
 from quant_methods.families.spec import Config, Entries, File, Keys
+from quant_methods.families.vendors.deepseek import DEEPSEEK, DEEPSEEK_V2
 from quant_methods.families.vendors.meta import LLAMA, LLAMA_ROPE, llama_attention
 
 TEMPERATURE = "attention.temperature_scale"
+TEMPERATURE_LENGTH = "attention.temperature_length"
 MISTRAL_KEYS = (*keys.DECODER, LLAMA_ROPE, keys.ONE_WINDOW)
 
 MISTRAL = LLAMA.derive(
@@ -64,5 +66,38 @@ MINISTRAL3 = LLAMA.derive(
     keys=[*keys.DECODER, replace(LLAMA_ROPE, mscale_unit=1.0), QUERY_TEMPERATURE, keys.ONE_WINDOW],
     if_file=lambda file: file.has_key(TEMPERATURE),
 )
-# The text model of Mistral Small 3.1 and 3.2. It is written back as `llama`, which computes the same.
-MISTRAL_SMALL = MISTRAL.derive("mistral3", "mistral", "MistralForCausalLM", if_config=lambda config: False)
+# The text model of Mistral Small 3.1 and 3.2.
+MISTRAL_SMALL = MISTRAL.alias("mistral3")
+
+
+def _read_latent_temperature(file: File, config: Config) -> Config:
+    """The converter loses the temperature of a checkpoint from transformers. 0.1 is the published one."""
+    rope, rotated = config["rope_parameters"], config["qk_rope_head_dim"]
+    size, length = rotated + config["qk_nope_head_dim"], read_original_context(file, config["max_position_embeddings"])
+    Required(TEMPERATURE_LENGTH, length).read(file, config)
+    own = {
+        "llama_4_scaling_beta": file.number(TEMPERATURE, 0.1),
+        "original_max_position_embeddings": length,
+        "partial_rotary_factor": fraction(rotated, size),
+    }
+    return {"head_dim": size, "rope_parameters": rope | own}
+
+
+def _write_latent_temperature(config: Config) -> Keys:
+    return _write_temperature(config) | {
+        TEMPERATURE_LENGTH: config["rope_parameters"]["original_max_position_embeddings"]
+    }
+
+
+MISTRAL4 = DEEPSEEK_V2.derive(
+    "mistral4",
+    "mistral4",
+    "Mistral4ForCausalLM",
+    keys=[
+        *(*DEEPSEEK, keys.EXPERT_GROUPS, keys.ROUTED_SCALE, Required("expert_gating_func", keys.SOFTMAX)),
+        *(Key("expert_weights_norm", "norm_topk_prob", bool, False), Fixed("rope_interleave", True)),
+        Rule(_read_latent_temperature, _write_latent_temperature),
+    ],
+)
+# The converter files a checkpoint in Mistral's own format under DeepSeek.
+MISTRAL_LARGE3 = MISTRAL4.alias("deepseek2", if_file=lambda file: file.has_key(TEMPERATURE))

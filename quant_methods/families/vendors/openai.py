@@ -3,33 +3,18 @@
 from __future__ import annotations
 
 from quant_methods.families import keys, parts
-from quant_methods.families.keys import Fixed, Key, Required, Rule
+from quant_methods.families.keys import Fixed, Key
 from quant_methods.families.rope import Rope
-from quant_methods.families.spec import Config, Entries, Family, File, Fused, Keys, Tensor
+from quant_methods.families.spec import Config, Entries, Family, Fused, Tensor
 from quant_methods.families.transforms import ByGroup, Conv1D, Transpose
 
 
-def _read_even_heads(file: File, config: Config) -> Config:
-    heads = file.integer("attention.head_count")
-    if config["hidden_size"] % heads:
-        raise file.error("attention.head_count", f"must divide the width of {config['hidden_size']}")
-    Required(keys.KEY_HEADS, heads).read(file, config)
-    return {"num_attention_heads": heads}
-
-
-def _write_even_heads(config: Config) -> Keys:
-    return {"attention.head_count": config["num_attention_heads"]}
-
-
-EVEN_HEADS = Rule(_read_even_heads, _write_even_heads)  # they divide the width, and each has its own keys
-
-
-def _inner_width(config: Config) -> int:
+def inner_width(config: Config) -> int:
     return config.get("intermediate_size") or 4 * config["hidden_size"]
 
 
 def _gpt2_layer(config: Config, index: int) -> Entries:
-    width, inner = config["hidden_size"], _inner_width(config)
+    width, inner = config["hidden_size"], inner_width(config)
     return [
         *parts.norms(config, {"attn_norm": "ln_1", "ffn_norm": "ln_2"}, bias=True),
         *parts.weight("attn_qkv", "attn.c_attn", (3 * width, width), True, [Conv1D()]),
@@ -39,29 +24,26 @@ def _gpt2_layer(config: Config, index: int) -> Entries:
     ]
 
 
-def _positions(config: Config) -> Entries:
-    shape = (config["max_position_embeddings"], config["hidden_size"])
-    return [*parts.weight("position_embd", "transformer.wpe", shape)]
-
-
+GPT2_TENSORS = parts.Decoder(
+    _gpt2_layer,
+    norm_bias=True,
+    embedding="transformer.wte",
+    layers="transformer.h",
+    norm="transformer.ln_f",
+    extra=lambda config: parts.positions(config, "transformer.wpe"),
+)
 GPT2 = Family(
     "gpt2",
     "gpt2",
     "GPT2LMHeadModel",
     keys=[
-        *(*keys.SIZES, EVEN_HEADS),
-        Key("feed_forward_length", "intermediate_size", default=_inner_width),
+        *keys.SIZES,
+        keys.EvenHeads(),
+        Key("feed_forward_length", "intermediate_size", default=inner_width),
         Key("attention.layer_norm_epsilon", "layer_norm_epsilon", float),
         Fixed("activation_function", "gelu_new"),
     ],
-    tensors=parts.Decoder(
-        _gpt2_layer,
-        norm_bias=True,
-        embedding="transformer.wte",
-        layers="transformer.h",
-        norm="transformer.ln_f",
-        extra=_positions,
-    ),
+    tensors=GPT2_TENSORS,
     renames={
         "hidden_size": "n_embd",
         "intermediate_size": "n_inner",
@@ -104,7 +86,7 @@ GPT_OSS = Family(
     "GptOssForCausalLM",
     keys=[
         *(*keys.DECODER, Rope(), keys.ATTENTION_BIAS, keys.SlidingLayers(2), keys.EXPERTS),
-        Required("expert_feed_forward_length", lambda config: config["intermediate_size"]),
+        keys.EXPERTS_AS_WIDE_AS_MLP,
         *(Fixed("swiglu_alpha", 1.702), Fixed("swiglu_limit", 7.0)),
     ],
     tensors=parts.Decoder(_gpt_oss_layer),

@@ -1,4 +1,4 @@
-"""GLM-4, and GLM-4.5 to 4.7 with experts."""
+"""ChatGLM, GLM-4, and GLM-4.5 to 4.7 with experts."""
 
 from __future__ import annotations
 
@@ -26,6 +26,12 @@ def _glm4_moe_layer(config: Config, index: int) -> Entries:
     ]
 
 
+def _chatglm_layer(config: Config, index: int) -> Entries:
+    attention = parts.attention(config, output_bias=False)
+    return [*parts.norms(config, parts.PRE_NORMS), *attention, *parts.gate_up_mlp(config)]
+
+
+CHATGLM = Family("chatglm", "glm", "GlmForCausalLM", keys=GLM, tensors=parts.Decoder(_chatglm_layer))
 GLM4 = Family("glm4", "glm4", "Glm4ForCausalLM", keys=GLM, tensors=parts.Decoder(_glm4_layer))
 GLM4_MOE = Family(
     "glm4moe",
@@ -33,7 +39,7 @@ GLM4_MOE = Family(
     "Glm4MoeForCausalLM",
     keys=[
         *(*GLM, keys.Has("use_qk_norm", "attn_q_norm.weight")),
-        *(keys.EXPERTS, keys.EXPERT_WIDTH, keys.DENSE_LAYERS, keys.SHARED_EXPERTS, *keys.BIASED_ROUTER),
+        *(*keys.MIXTURE, *keys.BIASED_ROUTER),
     ],
     tensors=parts.Decoder(_glm4_moe_layer),
     renames={"num_experts": "n_routed_experts"},

@@ -1,6 +1,6 @@
 """Embedding models, and models with an encoder and a decoder."""
 
-from tests.families.cases.sizes import SIZES, TOKENS
+from tests.families.cases.sizes import FULL, LLAMA, SIZES, SLIDING, TOKENS, UNROTATED, layers, rope
 from tests.families.converting import Case
 
 BERT = SIZES | {"layer_norm_eps": 1e-3}
@@ -11,6 +11,21 @@ T5 = TOKENS | {
 }
 GATED = {"feed_forward_proj": "gated-gelu"}
 SEQ2SEQ = "AutoModelForSeq2SeqLM"
+MODERN_BERT = Case(
+    "ModernBertModel",
+    SIZES
+    | layers(FULL, SLIDING, FULL)
+    | {"norm_eps": 1e-3, "local_attention": 8, "cls_token_id": 1, "sep_token_id": 2},
+    auto_class="AutoModel",
+    published={"global_attn_every_n_layers": 2, "layer_norm_eps": 1e-3},
+)
+NOMIC = {
+    **{"n_positions": 8192, "activation_function": "swiglu", "rotary_emb_fraction": 1.0},
+    **dict.fromkeys(
+        ("causal", "prenorm", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "rotary_emb_interleaved"), False
+    ),
+    "rotary_emb_scale_base": None,
+}
 
 CASES = {
     "bert": Case("BertModel", BERT, "Q4_0", "AutoModel", flags=("fuse_qkv",)),
@@ -24,5 +39,27 @@ CASES = {
     "t5encoder": Case("T5EncoderModel", T5 | GATED, auto_class="T5EncoderModel"),
     "t5encoder-umt5": Case(
         "UMT5EncoderModel", T5, auto_class="UMT5EncoderModel", published={"architectures": ["T5EncoderModel"]}
+    ),
+    "gemma-embedding": Case(
+        "Gemma3TextModel",
+        UNROTATED
+        | {
+            "num_hidden_layers": 6,
+            "head_dim": 32,
+            "query_pre_attn_scalar": 32,
+            "sliding_window": 8,
+            "use_bidirectional_attention": True,
+        },
+        auto_class="AutoModel",
+    ),
+    "eurobert": Case(
+        "EuroBertModel", LLAMA | {"mask_token_id": 3}, auto_class="AutoModel", published={"classifier_pooling": None}
+    ),
+    "nomic-bert": Case("NomicBertModel", BERT | rope(), auto_class="AutoModel", published=NOMIC),
+    "modern-bert": MODERN_BERT.but({"hidden_activation": "silu"}),
+    "modern-bert-reranker": MODERN_BERT.but(
+        {"num_labels": 1},
+        model_class="ModernBertForSequenceClassification",
+        auto_class="AutoModelForSequenceClassification",
     ),
 }

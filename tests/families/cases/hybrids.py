@@ -7,10 +7,14 @@ from tests.families.cases.sizes import (
     GRANITE,
     GROUPED,
     LINEAR,
+    LLAMA,
     LOCAL_EXPERTS,
     TIED,
     TOKENS,
+    UNROTATED,
+    UNTIED,
     WIDE_HEADS,
+    WIDTH,
     layers,
     rope,
 )
@@ -44,6 +48,24 @@ NEMOTRON_H = TOKENS | {
     **{"mamba_num_heads": 6, "mamba_head_dim": 32, "n_groups": 3, "ssm_state_size": 8, "chunk_size": 8},
 }
 LFM2 = GROUPED | rope() | layers("conv", FULL, "conv") | {"norm_eps": 1e-3, "conv_L_cache": 4}
+MAMBA = WIDTH | {"state_size": 8, "conv_kernel": 3, "layer_norm_epsilon": 1e-3}
+JAMBA = Case(
+    "JambaForCausalLM",
+    UNROTATED
+    | {
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "expert_layer_period": 3,
+        "expert_layer_offset": 0,
+        "mamba_d_state": 8,
+    },
+)
+FALCON_H1 = WIDE_HEADS | MAMBA2 | {"mamba_n_heads": 6, "mamba_d_ssm": 96, "mamba_norm_before_gate": False}
+# Powers of two keep the weights on their grid.
+MULTIPLIERS = {
+    **{"embedding_multiplier": 4.0, "lm_head_multiplier": 0.5, "key_multiplier": 0.5, "mlp_multipliers": [0.5, 2.0]},
+    **{"attention_out_multiplier": 2.0, "ssm_in_multiplier": 0.5, "ssm_multipliers": [0.5, 1.0, 2.0, 0.5, 2.0]},
+}
 
 CASES = {
     "qwen35": QWEN35.but(delta_rule(3, 6, 16, 16) | TIED, type="Q4_0"),
@@ -66,7 +88,7 @@ CASES = {
     "nemotron_h": Case(
         "NemotronHForCausalLM",
         NEMOTRON_H | {"layers_block_type": [LINEAR, "mlp", FULL, "mlp"]},
-        published={"hybrid_override_pattern": "M-*-", **dict.fromkeys(BIASED_EXPERTS)},
+        published={"hybrid_override_pattern": "M-*-", **dict.fromkeys(BIASED_EXPERTS, ...)},
     ),
     "nemotron_h_moe-latent": Case(
         "NemotronHForCausalLM",
@@ -79,4 +101,18 @@ CASES = {
         "Lfm2ForCausalLM", LFM2 | {"block_auto_adjust_ff_dim": False}, published={"block_ff_dim": 96}, type="Q8_0"
     ),
     "lfm2moe": Case("Lfm2MoeForCausalLM", LFM2 | EXPERTS | {"num_dense_layers": 1}),
+    "granitehybrid-bamba": Case(
+        "BambaForCausalLM",
+        LLAMA | MAMBA2 | {"num_hidden_layers": 3, "attn_layer_indices": [1]},
+        published={"attn_rotary_emb": 8},
+    ),
+    "mamba": Case("MambaForCausalLM", MAMBA | {"time_step_rank": 32}, "Q8_0"),
+    "mamba-falcon": Case("FalconMambaForCausalLM", MAMBA | UNTIED),
+    "mamba2": Case(
+        "Mamba2ForCausalLM", MAMBA | {"expand": 3, "num_heads": 6, "head_dim": 32, "n_groups": 2, "chunk_size": 8}
+    ),
+    "jamba": JAMBA.but({"num_hidden_layers": 4, "num_experts": 4}),
+    "jamba-dense": JAMBA.but({"num_experts": 1, "num_experts_per_tok": 1, "mamba_dt_rank": 32}, type="Q8_0"),
+    "falcon-h1": Case("FalconH1ForCausalLM", FALCON_H1 | MULTIPLIERS | {"mamba_rms_norm": True}),
+    "falcon-h1-unnormed": Case("FalconH1ForCausalLM", FALCON_H1, "Q8_0"),
 }

@@ -3,21 +3,24 @@
 from tests.families.cases.sizes import (
     BIASED_EXPERTS,
     EXPERTS,
+    FULL,
+    GRANITE,
+    LATENT,
     LLAMA,
     LOCAL_EXPERTS,
     SIGMOID,
+    SIZES,
+    SLIDING,
     TIED,
+    UNROTATED,
     WIDE_HEADS,
+    layers,
     rope,
     yarn,
 )
 from tests.families.converting import Case
 
 QWEN3_MOE = WIDE_HEADS | EXPERTS | {"norm_topk_prob": True}
-LATENT = LLAMA | {
-    **{"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 64},
-    **{"qk_nope_head_dim": 32, "qk_rope_head_dim": 8, "v_head_dim": 16},
-}
 DEEPSEEK_V2 = Case(
     "DeepseekV2ForCausalLM",
     LATENT | BIASED_EXPERTS | yarn(mscale=0.707, mscale_all_dim=0.707) | {"norm_topk_prob": False},
@@ -30,6 +33,29 @@ BEFORE_SPLIT_HEADS = {
 GPT_OSS = Case("GptOssForCausalLM", WIDE_HEADS | LOCAL_EXPERTS | yarn(truncate=False) | {"sliding_window": 6})
 GLM4_MOE = Case("Glm4MoeForCausalLM", WIDE_HEADS | BIASED_EXPERTS | {"num_nextn_predict_layers": 0})
 LLAMA4 = WIDE_HEADS | {"num_hidden_layers": 4, "intermediate_size": 32, "intermediate_size_mlp": 96}
+INDEXED = LATENT | BIASED_EXPERTS | {"index_n_heads": 8, "index_head_dim": 64, "index_topk": 12}
+ERNIE = Case("Ernie4_5_MoeForCausalLM", LLAMA | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32})
+PHI_ROPE = rope(
+    "longrope",
+    original_max_position_embeddings=16,
+    short_factor=[1 + index / 4 for index in range(8)],
+    long_factor=[1.0 + index for index in range(8)],
+    short_mscale=2**0.5,  # what the converter derives from the two contexts
+    long_mscale=2**0.5,
+)
+
+
+def latent_yarn(context, temperature):
+    magnitudes = {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": temperature}
+    return rope("yarn", factor=256 / context, original_max_position_embeddings=context, **magnitudes)
+
+
+MISTRAL4 = Case(
+    "Mistral4ForCausalLM",
+    LATENT | BIASED_EXPERTS | latent_yarn(32, 0.1) | {"n_group": 1, "topk_group": 1},
+    auto_class="Mistral4ForCausalLM",
+    published={"architectures": ["Mistral3ForConditionalGeneration"]},
+)
 
 CASES = {
     "llama-mixtral": Case("MixtralForCausalLM", LLAMA | LOCAL_EXPERTS),
@@ -64,5 +90,54 @@ CASES = {
         "MiniMaxM2ForCausalLM",
         WIDE_HEADS | LOCAL_EXPERTS | rope(partial_rotary_factor=0.5),
         published=SIGMOID | {"rotary_dim": 16},
+    ),
+    "deepseek32": Case("DeepseekV32ForCausalLM", INDEXED | yarn(mscale=1.0, mscale_all_dim=1.0), published=SIGMOID),
+    "glm-dsa": Case(
+        "GlmMoeDsaForCausalLM", INDEXED | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}, "Q8_0"
+    ),
+    "mistral4": MISTRAL4,
+    "deepseek2-mistral": MISTRAL4.but(
+        latent_yarn(8, 0.3),
+        architecture="deepseek2",
+        keys={"attention.temperature_scale": 0.3, "attention.temperature_length": 8},
+    ),
+    "granitemoe": Case("GraniteMoeForCausalLM", GRANITE | LOCAL_EXPERTS | TIED),
+    "granitemoe-shared": Case(
+        "GraniteMoeSharedForCausalLM", GRANITE | LOCAL_EXPERTS | {"shared_intermediate_size": 32}
+    ),
+    "olmoe": Case("OlmoeForCausalLM", SIZES | rope() | {"num_experts": 4, "num_experts_per_tok": 2}),
+    "phimoe": Case(
+        "PhimoeForCausalLM",
+        LLAMA | LOCAL_EXPERTS | PHI_ROPE | {"attention_bias": True, "lm_head_bias": True},
+        published={"architectures": ["PhiMoEForCausalLM"]},
+    ),
+    "dots1": Case("Dots1ForCausalLM", LLAMA | BIASED_EXPERTS | {"num_key_value_heads": 4}, published=SIGMOID),
+    "afmoe": Case(
+        "AfmoeForCausalLM",
+        WIDE_HEADS | EXPERTS | {"num_hidden_layers": 4, "sliding_window": 6, "route_scale": 1.5, "mup_enabled": True},
+        published={"route_norm": True},
+    ),
+    "exaone-moe": Case(
+        "ExaoneMoeForCausalLM",
+        WIDE_HEADS | EXPERTS | layers(SLIDING, FULL) | {"sliding_window": 6, "num_shared_experts": 2},
+        published=SIGMOID,
+    ),
+    "ernie4_5-moe": ERNIE.but(
+        {"num_hidden_layers": 4, "moe_layer_interval": 2, "moe_layer_start_index": 3, "intermediate_size": 128}
+    ),
+    "ernie4_5-moe-unshared": ERNIE.but({"moe_num_shared_experts": 0}, type="Q8_0"),
+    "hunyuan-moe": Case(
+        "HunYuanMoEV1ForCausalLM",
+        WIDE_HEADS | {"num_experts": 4, "moe_topk": 2},
+        published={"moe_intermediate_size": [96] * 2, "moe_topk": [2] * 2, "num_shared_expert": [1] * 2},
+    ),
+    "hy_v3": Case("HYV3ForCausalLM", WIDE_HEADS | EXPERTS | {"num_shared_experts": 2}),
+    "mellum": Case(
+        "MellumForCausalLM",
+        UNROTATED
+        | LOCAL_EXPERTS
+        | layers(SLIDING, FULL)
+        | {"head_dim": 32, "moe_intermediate_size": 32, "sliding_window": 6}
+        | {"rope_parameters": {FULL: yarn()["rope_parameters"], SLIDING: rope(theta=90.0)["rope_parameters"]}},
     ),
 }

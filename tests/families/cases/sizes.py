@@ -42,3 +42,7 @@ GRANITE = LLAMA | {
     "logits_scaling": 4.0,
 }
 SIGMOID = {"scoring_func": "sigmoid"}
+LATENT = LLAMA | {
+    **{"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 64},
+    **{"qk_nope_head_dim": 32, "qk_rope_head_dim": 8, "v_head_dim": 16},
+}
