@@ -25,24 +25,24 @@ def stop_ids(path):
     return list(map(int, _ask("stops", path, "").split()))
 
 
-def logits(path, ids, encoder_ids=()):
+def logits(path, ids, encoder_ids=(), lora=None):
     """[positions, vocabulary] for one row of ids, which are the decoder's if the model has an encoder too."""
-    return _rows("logits", path, ids, encoder_ids)
+    return _rows("logits", path, ids, encoder_ids, lora)
 
 
-def hidden_states(path, ids):
+def hidden_states(path, ids, lora=None):
     """[positions, width] of an embedding model or an encoder, before pooling."""
-    return _rows("hidden", path, ids, ())
+    return _rows("hidden", path, ids, (), lora)
 
 
-def _rows(task, path, ids, encoder_ids):
+def _rows(task, path, ids, encoder_ids, lora=None):
     ids, encoder_ids = (torch.as_tensor(row).flatten().tolist() for row in (ids, encoder_ids))
-    answer = _ask(task, path, "".join(" ".join(map(str, row)) + "\n" for row in (ids, encoder_ids)))
+    answer = _ask(task, path, "".join(" ".join(map(str, row)) + "\n" for row in (ids, encoder_ids)), lora)
     return torch.frombuffer(bytearray(answer), dtype=torch.float32).view(len(ids), -1)
 
 
-def _ask(task, path, question):
-    done = subprocess.run([_program(), task, path], input=question.encode(), capture_output=True)
+def _ask(task, path, question, lora=None):
+    done = subprocess.run([_program(), task, path, *filter(None, [lora])], input=question.encode(), capture_output=True)
     if done.returncode:
         raise RuntimeError(f"llama.cpp failed on {path}:\n{done.stderr.decode(errors='replace')[-2000:]}")
     return done.stdout

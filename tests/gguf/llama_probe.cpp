@@ -1,4 +1,4 @@
-// Asks llama.cpp about a GGUF file, for llama.py. Usage: llama_probe tokenize|stops|logits|hidden FILE < input
+// Asks llama.cpp about a GGUF file, for llama.py. Usage: llama_probe tokenize|stops|logits|hidden FILE [LORA] < input
 
 #include <cstdio>
 #include <iostream>
@@ -56,7 +56,7 @@ static llama_batch batch_of(const Ids& ids) {
 }
 
 // Reads a line of ids and a line of the encoder's ids, which may be empty. Writes a row of float32 for each id.
-static int run(llama_model* model, bool hidden) {
+static int run(llama_model* model, bool hidden, const char* lora) {
   Ids ids = read_line(), encoder_ids = read_line();
   llama_context_params settings = llama_context_default_params();
   settings.n_ctx = settings.n_batch = settings.n_ubatch = ids.size() + encoder_ids.size() + 32;
@@ -67,6 +67,11 @@ static int run(llama_model* model, bool hidden) {
   if (hidden) settings.pooling_type = LLAMA_POOLING_TYPE_NONE;
   llama_context* context = llama_init_from_model(model, settings);
   if (!context) return 1;
+  if (lora) {
+    llama_adapter_lora* adapter = llama_adapter_lora_init(model, lora);
+    float scale = 1;
+    if (!adapter || llama_set_adapters_lora(context, &adapter, 1, &scale)) return 1;
+  }
   if (!encoder_ids.empty() && llama_encode(context, batch_of(encoder_ids))) return 1;
   bool encodes = hidden && llama_model_has_encoder(model);
   if ((encodes ? llama_encode : llama_decode)(context, batch_of(ids))) return 1;
@@ -89,5 +94,5 @@ int main(int, char** arguments) {
   if (!model) return 1;
   if (task == "tokenize") return tokenize(llama_model_get_vocab(model));
   if (task == "stops") return stops(llama_model_get_vocab(model));
-  return run(model, task == "hidden");
+  return run(model, task == "hidden", arguments[3]);
 }

@@ -23,7 +23,7 @@ from quant_methods.families.transforms import Columns, RowOrder
 if TYPE_CHECKING:
     import torch
 
-    Pair = tuple[torch.Tensor, torch.Tensor]  # A and B
+Pair = tuple["torch.Tensor", "torch.Tensor"]  # A and B
 
 EMBEDDINGS = ("token_embd.weight", "position_embd.weight")
 
@@ -107,7 +107,7 @@ def _read_entry(header: Header, entry: Entry, alpha: float) -> Iterator[tuple[st
                 if stack
             }
             if entry.in_model:
-                yield _module(entry.name, index), *_joined(pairs, entry, alpha)
+                yield _module(entry.name, index), *joined_pair(pairs, entry, alpha)
             else:
                 yield from ((_module(entry.parts[position].name, index), *pair) for position, pair in pairs.items())
 
@@ -125,7 +125,7 @@ def _read_parts(header: Header, entry: Fused) -> list[list[Pair]]:
     return [[(a, b[rows].split(entry.part_rows)[position]) for a, b in wholes] for position in range(len(entry.parts))]
 
 
-def _joined(pairs: dict[int, Pair], entry: Fused, alpha: float) -> Pair:
+def joined_pair(pairs: dict[int, Pair], entry: Fused, alpha: float) -> Pair:
     """One pair for the whole, from those of some parts. Different As go side by side, which adds up their ranks."""
     import torch
 
