@@ -8,7 +8,6 @@ from quant_methods.families.table import require_family
 from qx.cli import main
 from tests.corpus import corpus_folder, relative_error
 from tests.families import checks
-from tests.families.test_samples import sample  # noqa: F401
 from tests.gguf import files, llama
 from tests.transformers.helpers import IDS, load, logits
 
@@ -22,7 +21,7 @@ def adapt(model, folder, targets, **options):
     return adapted
 
 
-def adapt_sample(sample, folder):  # noqa: F811
+def adapt_sample(sample, folder):
     """All the linear layers that both PEFT and llama.cpp can adapt."""
     model = sample.load()
     skipped = ("lm_head", "mamba.out_proj", "mixer.out_proj", "router")
@@ -37,7 +36,7 @@ def adapt_sample(sample, folder):  # noqa: F811
 
 @pytest.mark.families
 @torch.no_grad()
-def test_the_file_is_read_back_as_the_same_adapter(sample, tmp_path):  # noqa: F811
+def test_the_file_is_read_back_as_the_same_adapter(sample, tmp_path):
     wanted = sample.run(adapt_sample(sample, tmp_path))
     assert relative_error(wanted, sample.wanted) > 0.01
     assert sample.error(peft.PeftModel.from_pretrained(sample.load(), tmp_path / "adapter.gguf"), wanted) < 1e-4
@@ -46,12 +45,14 @@ def test_the_file_is_read_back_as_the_same_adapter(sample, tmp_path):  # noqa: F
 @pytest.mark.slow
 @pytest.mark.families
 @torch.no_grad()
-def test_llama_cpp_applies_all_of_it(sample, tmp_path):  # noqa: F811
+def test_llama_cpp_applies_all_of_it(sample, tmp_path):
     """In float32, against llama.cpp on the merged model."""
     adapt_sample(sample, tmp_path)
     for name, merging in ("base", ()), ("merged", ("--adapter", tmp_path / "adapter")):
         checks.qx("quantize", sample.file, tmp_path / f"{name}.gguf", "--format", "gguf", "--type", "F32", *merging)
-    checks.qx("convert", tmp_path / "adapter", tmp_path / "lora.gguf", "--format", "gguf", "--base", tmp_path / "base.gguf")
+    checks.qx(
+        "convert", tmp_path / "adapter", tmp_path / "lora.gguf", "--format", "gguf", "--base", tmp_path / "base.gguf"
+    )
     found = sample.in_llama_cpp(tmp_path / "base.gguf", tmp_path / "lora.gguf")
     assert relative_error(found, sample.in_llama_cpp(tmp_path / "merged.gguf")) < 2e-3  # its GELU is a float16 table
 
@@ -99,6 +100,8 @@ def test_an_adapter_of_a_safetensors_base_fits_its_gguf(tmp_path):
 def test_what_llama_cpp_cannot_apply_is_refused(name, options, base, cause, tmp_path, capsys):
     adapt(load(files.model_file(name)), tmp_path / "adapter", **{"targets": ["q_proj"]} | options)
     out = tmp_path / "adapter.gguf"
-    assert main(["convert", str(tmp_path / "adapter"), str(out), "--format=gguf", f"--base={files.model_file(base)}"]) == 1
+    assert (
+        main(["convert", str(tmp_path / "adapter"), str(out), "--format=gguf", f"--base={files.model_file(base)}"]) == 1
+    )
     assert cause in capsys.readouterr().err
     assert not out.exists()

@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 from benchmarks import llama_cpp
 from qx import QxConfig, load_tokenizer
 from tests.families import checks
-from tests.families.test_samples import SMALL_SET
+from tests.families.conftest import SMALL_SET
 
 pytestmark = pytest.mark.slow  # importing sentence-transformers takes ten seconds
 

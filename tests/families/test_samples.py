@@ -1,21 +1,10 @@
 """Files that llama.cpp's converter wrote, one or more for each family. QX_FAMILIES names a larger set of them."""
 
-import os
-from pathlib import Path
-
 import pytest
 
 from tests.families import checks
 
-SMALL_SET = Path(__file__).parents[1] / "data" / "families"
-FOLDERS = sorted(Path(os.environ.get("QX_FAMILIES") or SMALL_SET).absolute().glob("gguf-*"))
-
 pytestmark = pytest.mark.families
-
-
-@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
-def sample(request):
-    return checks.Sample(request.param)
 
 
 def test_the_output_is_the_dense_models(sample):

@@ -125,6 +125,16 @@ def integers(name: str, values: Sequence[int]) -> StoredTensor:
     return DerivedTensor(name, "int32", (len(values),), partial(_read_integers, values))
 
 
+def zeros(name: str, shape: tuple[int, ...]) -> StoredTensor:
+    return DerivedTensor(name, "float16", shape, partial(_read_zeros, shape))
+
+
+def _read_zeros(shape: tuple[int, ...], rows: slice) -> torch.Tensor:
+    import torch
+
+    return torch.zeros(shape, dtype=torch.float16, device="cpu")[rows]
+
+
 def _read_run(tensor: StoredTensor, run: range, rows: slice) -> torch.Tensor:
     wanted = run[rows]
     return tensor.read(slice(wanted.start, wanted.stop))

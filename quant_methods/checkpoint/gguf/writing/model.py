@@ -14,7 +14,7 @@ from quant_methods.checkpoint.gguf.metadata import Metadata
 from quant_methods.checkpoint.gguf.reading import read_tensors
 from quant_methods.checkpoint.gguf.writing.container import Outgoing, write_container
 from quant_methods.checkpoint.gguf.writing.planned import Planned, vector
-from quant_methods.checkpoint.gguf.writing.settings import check_round_trip, model_metadata
+from quant_methods.checkpoint.gguf.writing.settings import check_round_trip, model_metadata, simplified
 from quant_methods.checkpoint.gguf.writing.tensors import plan_tensors
 from quant_methods.checkpoint.gguf.writing.tokenizer import generation_metadata, tokenizer_metadata
 from quant_methods.checkpoint.location import Location
@@ -61,8 +61,9 @@ def plan_gguf(checkpoint: Checkpoint, location: Location | None = None, like: Co
     `like` holds the tensor names of a file whose fused tensors are to be fused here too.
     """
     family = require_family(checkpoint.config)
-    config = family.with_common_names(checkpoint.config)
     try:
+        given = simplified(family, checkpoint.config)
+        config = family.with_common_names(given)
         entries = family.tensors(config)
         metadata, vectors = model_metadata(family, config)
     except KeyError as error:
@@ -72,7 +73,7 @@ def plan_gguf(checkpoint: Checkpoint, location: Location | None = None, like: Co
     file = _PlannedFile(plan, Path("the GGUF file"))
     family, reread = read_config(file)
     plan.config = family.with_own_names(reread)
-    check_round_trip(checkpoint.config, plan.config)
+    check_round_trip(given, plan.config)
     read_tensors(file, family.tensors(reread), family.unused, family.model_class)  # names any that is missing
 
     metadata |= tokenizer_metadata(location, config["vocab_size"]) if location else {"tokenizer.ggml.model": "none"}

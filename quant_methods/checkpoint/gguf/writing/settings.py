@@ -16,6 +16,15 @@ ROPE_COPIES = ("type", "max_position_embeddings", "mrope_interleaved")
 ROPE_DEFAULTS = {"partial_rotary_factor": 1, "truncate": True}
 
 
+def simplified(family: Family, config: Config) -> Config:
+    """A config from transformers without its idle settings, under the model type's own names."""
+    common = family.with_common_names(config)
+    kept = family.simplified(common)
+    dropped = {family.renames.get(key, key) for key in common.keys() - kept.keys()}
+    renamed = {family.renames[key]: value for key, value in kept.items() if key in family.renames}
+    return {key: value for key, value in (kept | renamed).items() if key not in dropped}
+
+
 def model_metadata(family: Family, config: Config) -> tuple[Keys, dict[str, list[float]]]:
     """The keys, and the vectors that go into tensors."""
     written: Keys = {}

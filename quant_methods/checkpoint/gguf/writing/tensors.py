@@ -74,6 +74,8 @@ def _planned(source: Unwritten, entry: Entry, names: Container[str] | None) -> I
         yield from _planned_fused(source, entry, names)
     elif isinstance(entry, LatentHeads):
         yield from _planned_heads(source, entry)
+    elif entry.shape:
+        yield Planned(entry.gguf, entry.shape, [Typed("float16", views.zeros(entry.gguf, entry.shape))], [])
 
 
 def _keys(pattern: str, entry: Tensor) -> list[str]:
