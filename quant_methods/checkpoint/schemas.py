@@ -89,9 +89,12 @@ _SCHEMAS = {
 def check_types(path: Path, document: dict[str, Any]) -> None:
     """The file's name tells which keys it may have. Any of them may be absent or null."""
     schema = dict.fromkeys(document, WHOLE) if path.name == "added_tokens.json" else _SCHEMAS.get(path.name, {})
-    _check_section(path, document, schema, "")
-    if schema is _CONFIG:
-        _check_section(path, document.get("text_config") or {}, schema, "text_config.")
+    if schema is _CONFIG and document.get("text_config"):
+        # Beside a language model's config the key is another part's, and Music Flamingo's is a float.
+        _check_section(path, document, schema | {"max_position_embeddings": NUMBERS}, "")
+        _check_section(path, document["text_config"], schema, "text_config.")
+    else:
+        _check_section(path, document, schema, "")
 
 
 def _check_section(path: Path, section: dict[str, Any], schema: dict[str, Kind], prefix: str) -> None:

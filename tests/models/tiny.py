@@ -282,7 +282,6 @@ FAMILIES = {
 }
 
 
-
 def _sections(*sizes, **more):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sizes)}
     return {"text_config": {"rope_parameters": rope | more}}
@@ -350,7 +349,7 @@ LEFT_OUT = {
     *("idefics", "instructblipvideo", "kosmos-2", "pix2struct", "pp_formulanet", "udop"),  # need inputs of their own
     *("vision-encoder-decoder", "voxtral_realtime"),
     *("apertus1p5", "blt", "dots3_note", "evolla", "florence2", "granite4_vision"),  # have no config that shrinks
-    *("musicgen", "musicgen_melody", "vibevoice_asr"),
+    *("musicgen", "musicgen_melody", "nemo_speechlm", "vibevoice_asr"),
 }
 
 _MAPPINGS = {
