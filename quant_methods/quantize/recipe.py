@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from quant_methods.families.names import HEAD
+from quant_methods.quantize.ggml.mixes import mix_name
 from quant_methods.quantize.layouts import AWQ_VERSIONS, GPTQ_FORMATS, Scheme, obstacle
 from quant_methods.weights.matrices import CODEBOOKS
 
-FORMATS = ("exl3", *GPTQ_FORMATS, *AWQ_VERSIONS)
+FORMATS = ("exl3", *GPTQ_FORMATS, *AWQ_VERSIONS, "gguf")
 GROUP_SIZES = (128, 64, 32)
 EXL3_HEAD_BITS = 6
 
@@ -21,9 +22,10 @@ Shapes = Mapping[str, tuple[int, int]]
 class Recipe:
     """
     Args:
-        format: "exl3", "gptq", "gptq-v2", "awq", "awq-gemv" or "awq-gemv-fast".
+        format: "exl3", "gptq", "gptq-v2", "awq", "awq-gemv", "awq-gemv-fast" or "gguf".
         bits: EXL3 takes any average from 1 to 8; GPTQ 2, 3, 4 or 8; AWQ 4.
         method: "rtn" rounds to nearest and needs no calibration. The default is the format's own method.
+            GGUF also takes "gptq", which folds no channel scales, so that the original model's adapters still fit.
         head_bits: of the output head. By default EXL3 gives an untied head 6 bits, and others stay dense, as with 16.
         group_size: inputs that share a scale, or -1 for a row. By default the first of 128, 64 and 32 that fits.
         sym: fix the zero points in the middle. The default is true for GPTQ and false for AWQ.
@@ -32,6 +34,8 @@ class Recipe:
         rows: of calibration tokens. By default at least 32, and 8 tokens for each input of the widest layer.
         row_length: tokens in a row, if the model holds that many.
         seed: decides the calibration rows and EXL3's signs.
+        type: of a GGUF file, as llama-quantize names it, such as "Q4_K_M".
+        size: of a GGUF file in bytes, in place of a `type`. Each tensor gets the type that spends them best.
     """
 
     format: str
@@ -45,30 +49,51 @@ class Recipe:
     rows: int | None = None
     row_length: int = 256
     seed: int = 0
+    type: str | None = None
+    size: int | None = None
 
     def __post_init__(self) -> None:
         if self.format not in FORMATS:
             raise ValueError(f"the format is one of {', '.join(FORMATS)}, not {self.format!r}")
         family = self.format.partition("-")[0]
-        if self.method not in (None, "rtn", family):
-            raise ValueError(f"{self.format} is made by the method {family} or rtn, not {self.method!r}")
+        method = "gptq" if family == "gguf" else family
+        if self.method not in (None, "rtn", method):
+            raise ValueError(f"{self.format} is made by the method {method} or rtn, not {self.method!r}")
         applies = {
-            "group_size": family != "exl3",
-            "sym": family != "exl3",
+            "group_size": family in ("gptq", "awq"),
+            "sym": family in ("gptq", "awq"),
             "codebook": family == "exl3",
-            "head_bits": family != "awq",
+            "head_bits": family in ("exl3", "gptq"),
+            "type": family == "gguf",
+            "size": family == "gguf",
         }
         for option, allowed in applies.items():
             if not allowed and getattr(self, option) is not None:
                 raise ValueError(f"{option} does not apply to {self.format}")
-        if self.act_order and self.algorithm != "gptq":
-            raise ValueError("act_order applies to the method gptq alone")
+        if self.act_order and (family, self.algorithm) != ("gptq", "gptq"):
+            raise ValueError("act_order applies to the method gptq alone, in GPTQ's formats")
         if self.codebook not in (None, *CODEBOOKS):
             raise ValueError(f"the codebook is one of {', '.join(CODEBOOKS)}, not {self.codebook!r}")
         if self.group_size is not None and self.group_size < 1 and self.group_size != -1:
             raise ValueError(f"group_size is positive, or -1 for a whole row, not {self.group_size}")
         if self.row_length < 3 or (self.rows is not None and self.rows < 1):
             raise ValueError("calibration needs at least one row of three tokens")
+        if family == "gguf":
+            self._check_gguf()
+        else:
+            self._check_bits(family)
+
+    def _check_gguf(self) -> None:
+        if (self.type is None) == (self.size is None) or self.bits != Recipe.bits:
+            raise ValueError("gguf takes either a type, such as Q4_K_M, or a size, and no bits")
+        if self.type is not None:
+            object.__setattr__(self, "type", mix_name(self.type))
+        elif self.method == "rtn":
+            raise ValueError("a size is filled by measuring the model on text, which the method rtn does not do")
+        elif not isinstance(self.size, int) or self.size < 1:
+            raise ValueError(f"size is a positive whole number of bytes, not {self.size!r}")
+
+    def _check_bits(self, family: str) -> None:
         choices = {"exl3": tuple(range(1, 9)), "gptq": (2, 3, 4, 8), "awq": (4,)}[family]
         if not (1 <= self.bits <= 8 if family == "exl3" else self.bits in choices):
             raise ValueError(f"{self.format} takes {', '.join(map(str, choices))} bits, not {self.bits:g}")

@@ -1,8 +1,9 @@
 """Make quantized checkpoints, convert them, and measure what they lose. See docs/quantizing.md."""
 
 from quant_methods.quantize.convert import convert
+from quant_methods.quantize.layer import LayerReport
 from quant_methods.quantize.recipe import Recipe
 from qx.quantizing.evaluation import Score, evaluate
-from qx.quantizing.pipeline import LayerReport, quantize
+from qx.quantizing.pipeline import quantize
 
 __all__ = ["LayerReport", "Recipe", "Score", "convert", "evaluate", "quantize"]

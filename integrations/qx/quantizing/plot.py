@@ -8,11 +8,12 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-Point = tuple[str, float, float]  # a label, bits a weight, KL divergence
+Point = tuple[str, float, float]  # a label, a measure of size, KL divergence
+BITS = "bits a weight, outside the embeddings and head"
 MARKERS = "osD^vP"
 
 
-def plot_quality(series: Mapping[str, Sequence[Point]], path: Path, title: str) -> None:
+def plot_quality(series: Mapping[str, Sequence[Point]], path: Path, title: str, measure: str = BITS) -> None:
     """The file's suffix picks its type, such as .svg or .png. Labels are plain text."""
     with rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "qx"}):
         figure = Figure(figsize=(8, 5), layout="constrained")
@@ -29,7 +30,7 @@ def plot_quality(series: Mapping[str, Sequence[Point]], path: Path, title: str) 
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter("")
-        axes.set(title=title, xlabel="bits a weight, outside the embeddings and head", ylabel="KL divergence (nats)")
+        axes.set(title=title, xlabel=measure, ylabel="KL divergence (nats)")
         axes.grid(alpha=0.25, which="both")
         axes.margins(x=0.12)
         if len(series) > 1:

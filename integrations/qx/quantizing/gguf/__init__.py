@@ -1,0 +1,1 @@
+"""Making a GGUF file of any checkpoint."""

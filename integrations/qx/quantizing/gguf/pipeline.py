@@ -1,0 +1,164 @@
+"""From any checkpoint to a GGUF file, block by block, each calibrated on the inputs that it has in the dense model."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from quant_methods.checkpoint.gguf import read_header
+from quant_methods.quantize.ggml.blocks import FORMATS
+from quant_methods.quantize.ggml.encoding import load_kernel
+from quant_methods.quantize.ggml.imatrix import read_imatrix
+from quant_methods.quantize.ggml.mixes import MIXES, tensor_types
+from quant_methods.quantize.layer import LayerReport
+from quant_methods.quantize.recipe import Recipe
+from qx.quantizing.calibration import Walk
+from qx.quantizing.gguf.folding import fold_scales
+from qx.quantizing.gguf.inputs import Hessians, observe
+from qx.quantizing.gguf.layout import Layout
+from qx.quantizing.gguf.sizing import Sizer, file_size
+from qx.quantizing.gguf.staging import Staging, check_output
+from qx.quantizing.gguf.tensors import Encoder
+from qx.quantizing.source import Calibration, Progress, Source, save_whole
+
+
+def check_request(out: Path, recipe: Recipe, text: object, imatrix: object, force: bool) -> None:
+    """What can be refused before the model is opened."""
+    if not _is_packed(recipe) and (text is not None or imatrix is not None):
+        raise ValueError(f"{recipe.type} takes no calibration text and no importance matrix")
+    if imatrix is not None and (text is not None or recipe.size or recipe.method == "gptq"):
+        raise ValueError("an importance matrix takes the place of calibration, which a size and the method gptq need")
+    if _is_packed(recipe):
+        load_kernel()
+    check_output(out, force)
+
+
+def _is_packed(recipe: Recipe) -> bool:
+    return recipe.type is None or MIXES[recipe.type].usual in FORMATS
+
+
+def quantize_gguf(
+    source: Source,
+    out: Path,
+    recipe: Recipe,
+    text: str | Path | Tensor | None,
+    imatrix: Path | None,
+    progress: Progress,
+) -> list[LayerReport]:
+    like = read_header(source.location.require(source.gguf_file)).tensors if source.gguf_file else None
+    layout = Layout(source.skeleton, source.tokenizer, source.stored.generation_config, like)
+    importance = read_imatrix(imatrix, layout.shapes) if imatrix else {}
+    calibrates = _is_packed(recipe) and imatrix is None and recipe.method != "rtn"
+    layout.plan.metadata["general.file_type"] = MIXES[recipe.type or "Q8_0"].number
+    types = _named_types(source, layout, recipe.type or "Q8_0", calibrates or bool(importance))
+    sizer = Sizer(layout, types, recipe.size) if recipe.size else None
+    widest = max((layout.shapes[name][-1] for name in types if types[name] in FORMATS), default=1)
+    calibration = Calibration(source, recipe, text, widest) if calibrates else None
+
+    job = {"qx": version("qx-quant"), "text": calibration and calibration.digest, "imatrix": str(imatrix)}
+    job |= {"file": source.gguf_file, **asdict(recipe)}
+    staging = Staging(out, [*source.files(), *filter(None, [imatrix])], job)
+    with staging.claimed():
+        staging.check_space(min(file_size(layout.plan, types), recipe.size or 2**63))
+        rows = None
+        if calibration:
+            source.check_weights()
+            rows = calibration.rows(staging.folder, progress)
+        if sizer and rows is not None:
+            if not (chosen := staging.folder / "types.pt").exists():
+                save_whole(sizer.choose(source.skeleton, rows, recipe.seed, progress), chosen)
+            types = torch.load(chosen)
+            layout.plan.metadata["general.file_type"] = _nearest_mix(source, layout, types)
+        run = _Run(source, layout, types, importance, staging, progress)
+        if rows is not None:
+            run.calibrated(rows, folds=recipe.method is None)
+        run.remaining(calibrates)
+        staging.publish(layout.plan, types)
+    return run.reports
+
+
+def _named_types(source: Source, layout: Layout, mix: str, has_importance: bool) -> dict[str, str]:
+    config = source.stored.config
+    dense_type = "float16" if config.get("dtype", config.get("torch_dtype")) == "float16" else "bfloat16"
+    return tensor_types(mix, layout.shapes, layout.plan.metadata, has_importance=has_importance, dense_type=dense_type)
+
+
+def _nearest_mix(source: Source, layout: Layout, types: dict[str, str]) -> int:
+    """Programs show the file's type, and have no name for a mix of its own."""
+
+    def nbytes(mixed: dict[str, str]) -> int:
+        return sum(tensor.encoded(mixed[tensor.name], ()).info.nbytes for tensor in layout.plan.tensors)
+
+    named = (name for name in MIXES if "_K" in name or name == "Q8_0")
+    return MIXES[
+        min(named, key=lambda name: abs(nbytes(_named_types(source, layout, name, True)) - nbytes(types)))
+    ].number
+
+
+class _Run:
+    def __init__(
+        self,
+        source: Source,
+        layout: Layout,
+        types: dict[str, str],
+        importance: dict[str, Tensor],
+        staging: Staging,
+        progress: Progress,
+    ) -> None:
+        self._skeleton, self._layout, self._types, self._importance = source.skeleton, layout, types, importance
+        self._staging, self._progress = staging, progress
+        self._sizes = {name: math.prod(shape) for name, shape in layout.shapes.items() if types[name] in FORMATS}
+        self._saved = staging.folder / "state.pt"
+        state = torch.load(self._saved, map_location=self._skeleton.device) if self._saved.exists() else {}
+        self._written: set[str] = set(state.get("written", []))
+        self._results = state.get("results", [])  # of the blocks that text has been through
+        self.reports = [LayerReport(*fields) for fields in state.get("reports", [])]
+        self._report(None)
+
+    def calibrated(self, rows: Tensor, folds: bool) -> None:
+        walk = Walk(self._skeleton, rows)
+        walk.results = self._results
+        with walk.started():
+            for position in range(len(walk.results), len(walk.visits)):
+                root = walk.visits[position]
+                if root is self._layout.head and self._is_written(root):
+                    break
+                with self._skeleton.filled(root):
+                    call, hessians = observe(walk, position, self._layout)
+                    if folds and root is not self._layout.head:
+                        fold_scales(self._skeleton, root, call, hessians, self._layer_types(root))
+                    del call
+                    self._write(root, hessians)
+
+    def remaining(self, calibrates: bool) -> None:
+        for root in self._layout.stages:
+            if not self._is_written(root):
+                self._write(root, {} if calibrates else None)
+
+    def _is_written(self, root: nn.Module | None) -> bool:
+        return all(tensor.name in self._written for tensor in self._layout.stages.get(root, []))
+
+    def _layer_types(self, block: nn.Module) -> dict[nn.Module | None, str]:
+        tensors = self._layout.stages.get(block, [])
+        return {layer: self._types[tensor.name] for tensor in tensors for layer in self._layout.readers(tensor)}
+
+    def _write(self, root: nn.Module | None, hessians: Hessians | None) -> None:
+        encoder = Encoder(self._layout, hessians, self._importance)
+        for tensor in self._layout.stages.get(root, []):
+            with self._staging.open(tensor.name) as file:
+                report = encoder.write(tensor, self._types[tensor.name], file)
+            self._written.add(tensor.name)
+            if report:
+                self.reports.append(report)
+                self._report(report)
+        reports = [tuple(report) for report in self.reports]
+        save_whole({"written": sorted(self._written), "results": self._results, "reports": reports}, self._saved)
+
+    def _report(self, layer: LayerReport | None) -> None:
+        done = sum(self._sizes[report.name] for report in self.reports)
+        self._progress("quantizing", done, sum(self._sizes.values()) or 1, layer)
