@@ -5,11 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from qx.transformers import QxConfig
+    from qx.transformers.processor import load_processor
     from qx.transformers.tokenizer import load_tokenizer
 
-__all__ = ["QxConfig", "load_tokenizer"]
+__all__ = ["QxConfig", "load_processor", "load_tokenizer"]
 
-_HOMES = {"QxConfig": "qx.transformers", "load_tokenizer": "qx.transformers.tokenizer"}
+_HOMES = {
+    "QxConfig": "qx.transformers",
+    "load_processor": "qx.transformers.processor",
+    "load_tokenizer": "qx.transformers.tokenizer",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -23,11 +23,15 @@ def save_side_files(
         copy_side_files(location, folder)
     else:
         from qx import load_tokenizer
+        from qx.transformers.processor import processor_from_config
 
         if source.generation_config:
             writer.write_json("generation_config.json", source.generation_config)
         try:
-            load_tokenizer(location, gguf_file=gguf_file).save_pretrained(folder)
+            if "vision_config" in source.config:
+                processor_from_config(source.config, location, gguf_file).save_pretrained(folder)
+            else:
+                load_tokenizer(location, gguf_file=gguf_file).save_pretrained(folder)
         except CheckpointError as error:  # the weights are still of use, with the original model's tokenizer
             logger.warning("qx: warning: no tokenizer is written: %s", error)
     if adapter is not None and adapter.source.is_dir():

@@ -38,30 +38,36 @@ def find_checkpoint(
     return location, name
 
 
-def open_checkpoint(path: str | Path | Location, gguf_file: str | Path | None = None, **options: Any) -> Checkpoint:
-    """A GGUF file appears as a safetensors checkpoint under transformers' names.
+def open_checkpoint(
+    path: str | Path | Location, gguf_file: str | Path | None = None, *, mmproj_file: str | None = None, **options: Any
+) -> Checkpoint:
+    """A GGUF file appears as a safetensors checkpoint under transformers' names. With its `mmproj_file`, as
+    `find_mmproj` gives it, that is the image model's.
 
     Weights on the Hub are downloaded, unless their config or headers show that they cannot be read.
     """
     location, name = find_checkpoint(path, gguf_file, **options)
     if not location.is_local:
-        preview = preview_checkpoint(location, name)
+        preview = preview_checkpoint(location, name, mmproj_file=mmproj_file)
         if not location.has_remote_weights:
             return preview
         from quant_methods.formats import find_weights
 
         with warnings.catch_warnings(action="ignore"):  # the caller looks through the checkpoint too
             find_weights(preview)
-    return _open(location, name)
+    return _open(location, name, mmproj_file)
 
 
 def preview_checkpoint(
-    location: Location, gguf_file: str | None, largest_download: float = SMALL_FILE_BYTES
+    location: Location,
+    gguf_file: str | None,
+    largest_download: float = SMALL_FILE_BYTES,
+    mmproj_file: str | None = None,
 ) -> Checkpoint:
     """Like `open_checkpoint`, but large files stay on the Hub, and a tensor in one is fetched when it is read."""
     location = location.in_ranges(largest_download)
     if location.is_local:
-        return _open(location, gguf_file)
+        return _open(location, gguf_file, mmproj_file)
     if gguf_file is None:
         from quant_methods.formats import check_quantization
 
@@ -71,7 +77,7 @@ def preview_checkpoint(
         from quant_methods.checkpoint.gguf.parts import open_first_header
 
         read_architecture(open_first_header(location, gguf_file))
-    return _open(location, gguf_file)
+    return _open(location, gguf_file, mmproj_file)
 
 
 def read_config(location: Location) -> dict[str, Any]:
@@ -87,9 +93,9 @@ def read_config(location: Location) -> dict[str, Any]:
     return config
 
 
-def _open(location: Location, gguf_file: str | None) -> Checkpoint:
+def _open(location: Location, gguf_file: str | None, mmproj_file: str | None) -> Checkpoint:
     if gguf_file is not None:
-        return _open_gguf(location, gguf_file)
+        return _open_gguf(location, gguf_file, mmproj_file)
     config = read_config(location)
     quantization = read_quantization(location, config)
     generation = _generation_config(location, "")
@@ -99,11 +105,11 @@ def _open(location: Location, gguf_file: str | None) -> Checkpoint:
     return Checkpoint(config, quantization, tensors, generation)
 
 
-def _open_gguf(location: Location, name: str) -> Checkpoint:
+def _open_gguf(location: Location, name: str, mmproj_file: str | None) -> Checkpoint:
     from quant_methods.checkpoint.gguf import open_gguf
 
     beside = _generation_config(location, str(PurePosixPath(name).parent))
-    checkpoint = open_gguf(location, name)
+    checkpoint = open_gguf(location, name, mmproj_file)
     if not beside:
         return checkpoint
     stated = {key: value for key, value in beside.items() if value is not None}

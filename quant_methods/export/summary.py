@@ -36,6 +36,7 @@ class Layers:
 @dataclass
 class Summary:
     model: str
+    mmproj: str | None = None  # the file that is counted together with a GGUF model
     architecture: str | None = None
     format: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from quant_methods.checkpoint import Checkpoint, find_checkpoint, open_checkpoint
-from quant_methods.checkpoint.gguf.writing import write_gguf
+from quant_methods.checkpoint.gguf.writing.files import gguf_paths, write_gguf
 from quant_methods.checkpoint.location import Location
-from quant_methods.checkpoint.opening import preview_checkpoint
+from quant_methods.checkpoint.opening import preview_checkpoint, read_config
 from quant_methods.checkpoint.staging import refuse_full_disk
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.errors import CheckpointError
@@ -100,8 +100,9 @@ def _refuse_early(model: str | Path, preview: Checkpoint, gguf_file: str | None,
 
 
 def _to_gguf(location: Location, out: Path, force: bool) -> None:
-    if out.is_dir() or (out.exists() and not (force and out.suffix == ".gguf")):
-        raise FileExistsError(f"{out} exists: name another file, or pass --force to replace a .gguf file")
+    for path in gguf_paths(read_config(location), out):
+        if path.is_dir() or (path.exists() and not (force and path.suffix == ".gguf")):
+            raise FileExistsError(f"{path} exists: name another file, or pass --force to replace a .gguf file")
     if location.find("adapter_config.json"):
         leave_adapter_out(location, "a GGUF file holds none, and merging it would change the weights")
     try:

@@ -23,6 +23,8 @@ from tests.gguf import llama
 class Sample:
     """The text model of a folder. One with a projector gives its text-only inputs and output."""
 
+    flags = ("--no-mmproj",)
+
     def __init__(self, folder):
         facts, values = about(folder), expected(folder)
         self.folder, self.file, self.facts = folder, folder / facts["gguf_file"], facts
@@ -94,8 +96,8 @@ def check_saving(sample, folder):
 
 
 def check_dequantizing(sample, folder):
-    qx("inspect", sample.file, "--verify")
-    qx("dequantize", sample.file, folder, "--dtype", "float32")
+    qx("inspect", sample.file, *sample.flags, "--verify")
+    qx("dequantize", sample.file, folder, *sample.flags, "--dtype", "float32")
     assert sample.error(sample.load_stock(folder)) < 1e-4
 
 
@@ -116,7 +118,8 @@ def check_training(sample, folder):
     adapted = sample.run(model).detach()
     assert adapted.square().mean() < before
     model.save_pretrained(folder / "adapter")
-    qx("dequantize", sample.file, folder / "merged", "--dtype", "float32", "--adapter", folder / "adapter")
+    options = (*sample.flags, "--dtype", "float32", "--adapter", folder / "adapter")
+    qx("dequantize", sample.file, folder / "merged", *options)
     assert sample.error(sample.load_stock(folder / "merged"), adapted) < min(1e-4, sample.error(model) / 4)
 
 

@@ -10,11 +10,13 @@ from quant_methods.checkpoint import find_checkpoint, open_checkpoint
 from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from qx.cli.arguments import add_model_arguments, add_output_arguments
+from qx.cli.mmproj import add_mmproj_arguments, chosen_mmproj
 from qx.cli.terminal import one_line, progress_bar, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
+    add_mmproj_arguments(parser)
     add_output_arguments(parser)
     parser.add_argument("--dtype", choices=FLOAT_DTYPES, help="of the result (default: the checkpoint's)")
     parser.add_argument("--adapter", metavar="PATH", help="a PEFT LoRA, or a llama.cpp LoRA file, to merge")
@@ -23,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     location, gguf_file = find_checkpoint(args.model, args.gguf_file, revision=args.revision)
-    preview = preview_checkpoint(location, gguf_file)
+    mmproj_file = chosen_mmproj(args, location, gguf_file)
+    preview = preview_checkpoint(location, gguf_file, mmproj_file=mmproj_file)
 
     from quant_methods.export.dense import read_adapter, write_tensors
     from quant_methods.export.side_files import adapter_to_merge
@@ -34,13 +37,14 @@ def run(args: argparse.Namespace) -> None:
     check_output(args.out, args.force)
     adapter_path = adapter_to_merge(location, gguf_file, args.adapter)
     adapter = read_adapter(adapter_path, preview.config) if adapter_path else None
-    source = preview if location.is_local else open_checkpoint(location, gguf_file)
+    source = preview if location.is_local else open_checkpoint(location, gguf_file, mmproj_file=mmproj_file)
     dense = dense_checkpoint(source, args.dtype, adapter, args.device)
     nbytes = sum(tensor.nbytes for tensor in dense.tensors.values())
+    job = {"command": "dequantize", "qx": version("qx-quant"), "file": gguf_file, "dtype": args.dtype}
     with CheckpointWriter(
         args.out,
         sources=[location.require(gguf_file or "config.json").parent, *([adapter.source] if adapter else [])],
-        job={"command": "dequantize", "qx": version("qx-quant"), "file": gguf_file, "dtype": args.dtype},
+        job=job | {"mmproj": mmproj_file},
         nbytes=nbytes,
         force=args.force,
         max_shard_size=args.max_shard_size,

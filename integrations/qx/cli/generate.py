@@ -6,22 +6,24 @@ import argparse
 import math
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 from quant_methods.checkpoint import find_checkpoint
+from quant_methods.checkpoint.gguf.mmproj import find_mmproj
 from quant_methods.checkpoint.handover import fetch_adapter
 from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from qx.cli.arguments import add_model_arguments, positive_integer
+from qx.cli.prompt import encode_text, encode_with_images, read_image
 from qx.cli.terminal import plain, size
-
-if TYPE_CHECKING:
-    import torch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--prompt", metavar="TEXT", required=True, help="the user's message; - reads standard input")
+    parser.add_argument("--image", metavar="FILE", type=Path, action="append", help="a picture; repeat it for more")
+    parser.add_argument("--mmproj", metavar="FILE", help="a GGUF model's projector (default: the one beside it)")
     parser.add_argument("--max-new-tokens", metavar="N", type=positive_integer, default=256, help="(default: 256)")
     framing = parser.add_mutually_exclusive_group()
     framing.add_argument("--system", metavar="TEXT", help="a system message")
@@ -35,15 +37,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    images = [read_image(path) for path in args.image or ()]
     location, gguf_file = find_checkpoint(args.model, args.gguf_file, revision=args.revision)
-    preview_checkpoint(location, gguf_file)  # a damaged one fails before the slow imports
+    mmproj_file = find_mmproj(location, gguf_file, args.mmproj) if args.mmproj or (images and gguf_file) else None
+    # A damaged one fails before the slow imports.
+    config = preview_checkpoint(location, gguf_file, mmproj_file=mmproj_file).config
+    if images and "vision_config" not in config:
+        raise ValueError(f"{args.model} takes no images: its config.json has no vision_config")
     adapter = fetch_adapter(args.adapter) if args.adapter else None
 
     import torch
-    from transformers import AutoModelForCausalLM, TextStreamer
+    from transformers import BatchFeature, TextStreamer
     from transformers.utils import logging
 
-    from qx import QxConfig, load_tokenizer
+    from qx import QxConfig, load_processor, load_tokenizer
 
     class PlainStreamer(TextStreamer):
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
@@ -51,11 +58,16 @@ def run(args: argparse.Namespace) -> None:
 
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
-    tokenizer = load_tokenizer(location, gguf_file=gguf_file)
-    inputs = _encode(tokenizer, args)
-    model: Any = AutoModelForCausalLM.from_pretrained(
-        location,  # type: ignore[arg-type]
+    if images:
+        processor = load_processor(location, gguf_file=gguf_file, mmproj_file=mmproj_file)
+        tokenizer, inputs = processor.tokenizer, encode_with_images(processor, args, images)
+    else:
+        tokenizer = load_tokenizer(location, gguf_file=gguf_file)
+        inputs = encode_text(tokenizer, args)
+    model = _auto_class(config, bool(images or mmproj_file)).from_pretrained(
+        location,
         gguf_file=gguf_file,
+        mmproj_file=mmproj_file,
         quantization_config=QxConfig(exact=args.exact),
         dtype=args.dtype or "auto",
         device_map=args.device,
@@ -72,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
 
     start = time.perf_counter()
     output = model.generate(
-        **{name: tensor.to(model.device) for name, tensor in inputs.items()},
+        **BatchFeature(dict(inputs)).to(model.device, model.dtype),
         **({"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}),
         max_new_tokens=min(args.max_new_tokens, room),
         num_beams=1,
@@ -83,26 +95,13 @@ def run(args: argparse.Namespace) -> None:
     print(f"qx: {count} tokens in {seconds:.1f} s ({count / seconds:.1f} a second); weights {memory}", file=sys.stderr)
 
 
-def _encode(tokenizer: Any, args: argparse.Namespace) -> dict[str, torch.Tensor]:
-    from jinja2 import TemplateError
+def _auto_class(config: dict[str, Any], needs_tower: bool) -> Any:
+    """Many image models have no class for their text alone."""
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    prompt = sys.stdin.read().removeprefix("\ufeff") if args.prompt == "-" else args.prompt
-    if tokenizer.chat_template and not args.raw:
-        chat = [{"role": "system", "content": args.system}] if args.system is not None else []
-        chat.append({"role": "user", "content": prompt})
-        try:
-            inputs = tokenizer.apply_chat_template(
-                chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
-            )
-        except TemplateError as error:
-            raise ValueError(f"the chat_template of {args.model} fails: {error}. --raw does without it") from error
-    elif args.system is not None:
-        raise ValueError(f"--system needs a chat template, and {args.model} has none")
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt")
-    if not inputs["input_ids"].numel():
-        raise ValueError("the prompt is empty")
-    return {name: inputs[name] for name in ("input_ids", "attention_mask") if name in inputs}
+    is_whole = "vision_config" in config and config.get("model_type") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return AutoModelForImageTextToText if needs_tower or is_whole else AutoModelForCausalLM
 
 
 def _temperature(text: str) -> float:

@@ -16,6 +16,7 @@ from quant_methods.errors import CheckpointError
 from quant_methods.export.summary import MAX_PROBLEMS, Summary, describe_config, describe_weights
 from quant_methods.formats import StoredWeight, find_weights
 from qx.cli.arguments import add_model_arguments
+from qx.cli.mmproj import add_mmproj_arguments, chosen_mmproj
 from qx.cli.terminal import console, one_line, progress_bar, size
 
 MAX_ROWS = 60
@@ -23,6 +24,7 @@ MAX_ROWS = 60
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
+    add_mmproj_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--verify", action="store_true", help="also read every quantized tensor, and check its values")
 
@@ -43,7 +45,11 @@ def run(args: argparse.Namespace) -> None:
 
 def _examine(summary: Summary, args: argparse.Namespace) -> None:
     location, gguf_file = find_checkpoint(args.model, args.gguf_file, revision=args.revision)
-    checkpoint = open_checkpoint(location, gguf_file) if args.verify else preview_checkpoint(location, gguf_file, 0)
+    summary.mmproj = chosen_mmproj(args, location, gguf_file)
+    if args.verify:
+        checkpoint = open_checkpoint(location, gguf_file, mmproj_file=summary.mmproj)
+    else:
+        checkpoint = preview_checkpoint(location, gguf_file, 0, summary.mmproj)
     describe_config(summary, checkpoint)
     if gguf_file and "general.quantized_by" in (
         metadata := open_first_header(location.in_ranges(0), gguf_file).metadata
@@ -73,6 +79,7 @@ def _show(summary: Summary, verified: bool) -> None:
     settings = ", ".join(f"{key}={value!s:.40}" for key, value in summary.settings.items())
     facts = [
         ("model", summary.model),
+        *([("mmproj", summary.mmproj)] if summary.mmproj else []),
         ("architecture", summary.architecture or "not recorded"),
         ("format", f"{summary.format} ({settings})" if settings else summary.format),
         ("writer", summary.writer or "not recorded"),

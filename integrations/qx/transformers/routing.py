@@ -18,7 +18,7 @@ from quant_methods.checkpoint.handover import fetch_adapter
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.errors import CheckpointError
 from qx.seams import after_import, wrap
-from qx.transformers import adapters, parallel, sentences
+from qx.transformers import adapters, images, parallel, sentences
 from qx.transformers.config import QxConfig, as_qx_config
 from qx.transformers.modules import uncounted_parameters
 from qx.transformers.quantizer import Load, NotRoutedError, current_load
@@ -31,10 +31,17 @@ from qx.transformers.sources import (
     only_qx_reads,
     take_source,
 )
-from qx.transformers.stock_configs import corrected
 
 _CONFIG_OPTIONS = (*FILE_OPTIONS, "proxies", "trust_remote_code", "_from_auto", "_from_pipeline", "_commit_hash")
-_NOT_FOR_TOKENIZERS = (*_CONFIG_OPTIONS, "quantization_config", "config", "use_fast", "dtype", "device_map")
+_NOT_FOR_TOKENIZERS = (
+    *_CONFIG_OPTIONS,
+    "quantization_config",
+    "config",
+    "use_fast",
+    "dtype",
+    "device_map",
+    "mmproj_file",
+)
 _PARALLEL_OPTIONS = ("distributed_config", "tp_plan", "tp_size")
 # Between an auto class and the model class that it picks.
 _pending: ContextVar[Source | None] = ContextVar("pending", default=None)
@@ -87,9 +94,7 @@ def _auto_from_pretrained(
     settings = _settings(path, kwargs)
     if settings is None or path is None or _pending_source(path):  # the last, if a subclass has called `super()`
         return original(cls, path, *args, **kwargs)
-    source = take_source(path, kwargs)
-    if isinstance(kwargs.get("config"), PreTrainedConfig):
-        kwargs["config"] = corrected(kwargs["config"], source)
+    source = images.for_class(cls, take_source(path, kwargs), path, kwargs)
     location = source.location
     kwargs |= {"quantization_config": settings, "subfolder": location.subfolder, **location.hub_options}
     kwargs["_commit_hash"] = location.hub_options.get("revision")
@@ -154,6 +159,12 @@ def _processor_from_pretrained(
     original: Callable[..., Any], cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
     source = _named_source(pretrained_model_name_or_path, kwargs)
+    if source is not None and (kwargs.get("mmproj_file") or images.has_processor(source)):
+        from qx.transformers.processor import load_processor
+
+        options = {key: value for key, value in kwargs.items() if key not in _NOT_FOR_TOKENIZERS}
+        options |= {"gguf_file": source.gguf_file, "mmproj_file": kwargs.get("mmproj_file")}
+        return load_processor(source.location, **options)
     if source is None or source.gguf_file is None:
         return original(cls, pretrained_model_name_or_path, *args, **kwargs)
     return _load_tokenizer(source, kwargs)  # as AutoProcessor gives for any model of text alone
@@ -185,9 +196,7 @@ def _model_from_pretrained(
     parallel.refuse_unsupported(kwargs.get("distributed_config"))
     options = file_options(kwargs)
     if source is None:
-        source = take_source(path, kwargs)
-        if isinstance(kwargs.get("config"), PreTrainedConfig):
-            kwargs["config"] = corrected(kwargs["config"], source)
+        source = images.for_class(cls, take_source(path, kwargs), path, kwargs)
     else:
         drop_file_options(kwargs)
     config = kwargs.pop("config", None)

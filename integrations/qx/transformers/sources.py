@@ -28,6 +28,7 @@ class Source:
     location: Location
     gguf_file: str | None
     adapter: Path | None = None
+    mmproj_file: str | None = None
 
     @property
     def name(self) -> str:
@@ -42,12 +43,13 @@ class Source:
         """Downloads no weights, as transformers may yet refuse the model's type."""
         if self.gguf_file is None:
             return copy.deepcopy(read_config(self.location))
-        checkpoint = self.checkpoint if self.location.is_local else preview_checkpoint(self.location, self.gguf_file)
-        return copy.deepcopy(checkpoint.config)
+        if self.location.is_local:
+            return copy.deepcopy(self.checkpoint.config)
+        return preview_checkpoint(self.location, self.gguf_file, mmproj_file=self.mmproj_file).config
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return open_checkpoint(self.location, self.gguf_file)
+        return open_checkpoint(self.location, self.gguf_file, mmproj_file=self.mmproj_file)
 
 
 def file_options(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from quant_methods.checkpoint.gguf import views
 from quant_methods.checkpoint.gguf.config import read_architecture
 from quant_methods.checkpoint.gguf.header import Header, TensorInfo, read_header
 from quant_methods.errors import CheckpointError
+from quant_methods.families.projectors import projector_of_config
 from quant_methods.families.spec import Entries, Entry, Fused, Shape, Tensor
 from quant_methods.families.storage import storage_of
 from quant_methods.families.table import families, require_family
@@ -31,6 +32,8 @@ EMBEDDINGS = ("token_embd.weight", "position_embd.weight")
 def read_gguf_adapter(path: str | Path, base_config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     """What adapter_config.json and adapter_model.safetensors would hold, given the base model's config.json."""
     header = read_header(path)
+    projector = projector_of_config(base_config)
+    base_config = projector.text_config(base_config) if projector else base_config
     family = require_family(base_config)
     _check_kind(header, family.gguf)
     entries = family.tensors(family.with_common_names(base_config))
@@ -40,7 +43,8 @@ def read_gguf_adapter(path: str | Path, base_config: dict[str, Any]) -> tuple[di
     tensors: dict[str, torch.Tensor] = {}
     ranks: dict[str, int] = {}
     for entry in entries:
-        for module, a, b in _read_entry(header, entry, alpha):
+        for own_name, a, b in _read_entry(header, entry, alpha):
+            module = projector.module_name(own_name) if projector else own_name
             ranks[module] = b.shape[1]
             is_embedding = isinstance(entry, Tensor) and entry.gguf in EMBEDDINGS
             names = ("lora_embedding_A", "lora_embedding_B") if is_embedding else ("lora_A.weight", "lora_B.weight")

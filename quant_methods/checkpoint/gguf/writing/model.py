@@ -7,7 +7,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from quant_methods.checkpoint.contents import QX_FORMAT, Checkpoint
+from quant_methods.checkpoint.contents import Checkpoint
 from quant_methods.checkpoint.gguf.config import GgufFile, read_config
 from quant_methods.checkpoint.gguf.header import Header
 from quant_methods.checkpoint.gguf.metadata import Metadata
@@ -88,13 +88,3 @@ def write_plan(plan: Plan, out: Path, encode: Callable[[Planned], Outgoing] = Pl
         with Path(stage, out.name).open("wb") as file:
             write_container(file, plan.metadata, plan.outgoing(encode))
         Path(stage, out.name).replace(out)
-
-
-def write_gguf(checkpoint: Checkpoint, out: str | Path, location: Location | None = None) -> None:
-    """Write a checkpoint in qx's own format as one GGUF file. No block changes."""
-    method = checkpoint.quantization.get("quant_method")
-    if method != QX_FORMAT["quant_method"]:
-        raise CheckpointError(
-            f"only a packed model that came from GGUF can be written as GGUF; this one is {method or 'dense'}"
-        )
-    write_plan(plan_gguf(checkpoint, location), Path(out))
