@@ -173,9 +173,10 @@ def _read_changed(
 
     values = tensor.read().to(getattr(torch, dtype))
     try:
-        return change(values)[rows].clone(memory_format=torch.contiguous_format)
+        values = change(values)
     except ValueError as error:
         raise CheckpointError(f"{tensor.name} {error}") from error
+    return (values[rows] if values.ndim else values).clone(memory_format=torch.contiguous_format)
 
 
 def _join_stored_heads(values: StoredTensor, keys: torch.Tensor) -> torch.Tensor:
