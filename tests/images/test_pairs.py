@@ -1,52 +1,84 @@
 """Pairs of files that llama.cpp's converter wrote: the samples that QX_FAMILIES names, and tiny random models."""
 
+import os
+from pathlib import Path
+
 import pytest
 
+from qx import load_processor
 from tests.families import checks as text_checks
-from tests.families.test_samples import FOLDERS
 from tests.images import checks
 from tests.images.cases import CASES
-from tests.images.converting import pair_folder
+from tests.images.converting import image_processor, pair_folder
 
-SAMPLES = [
-    pytest.param(path, id=path.name, marks=pytest.mark.families) for path in FOLDERS if any(path.glob("mmproj*"))
-]
-CONVERTED = [pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+FOLDERS = [path.parent for path in sorted(Path(os.environ.get("QX_FAMILIES", "none")).absolute().glob("*/mmproj*"))]
+SAMPLES = [pytest.param(folder, id=folder.name, marks=pytest.mark.families) for folder in FOLDERS]
+WITH_PROCESSOR = [name for name, case in CASES.items() if case.image_processor]
+ROUND_TRIPS_IN_CI = ("ministral", "gemma4-with-audio")
 
 
-@pytest.fixture(params=[*SAMPLES, *CONVERTED])
+def converted(names, in_ci):
+    return [pytest.param(name, marks=pytest.mark.slow if name in in_ci else pytest.mark.models) for name in names]
+
+
+every_pair = pytest.mark.parametrize("pair", [*SAMPLES, *converted(CASES, CASES)], indirect=True)
+round_trip = pytest.mark.parametrize("pair", [*SAMPLES, *converted(WITH_PROCESSOR, ROUND_TRIPS_IN_CI)], indirect=True)
+
+
+@pytest.fixture
 def pair(request):
     name = request.param
     return checks.Pair(pair_folder(name, CASES[name]) if name in CASES else name)
 
 
+@every_pair
 def test_the_output_is_the_dense_models(pair):
     text_checks.check_output(pair)
 
 
+@every_pair
 def test_it_stays_packed(pair):
     checks.check_stays_packed(pair)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WITH_PROCESSOR)
+def test_the_processor_gives_the_originals_pixels(name):
+    folder, images = pair_folder(name, CASES[name]), [[checks.picture()]]
+    inputs = checks.encode(load_processor(folder / "tiny.gguf"))
+    assert inputs["pixel_values"].equal(image_processor(CASES[name])(images, return_tensors="pt")["pixel_values"])
+
+
+@round_trip
 def test_it_runs_in_bfloat16(pair):
     text_checks.check_default_dtype(pair)
 
 
+@round_trip
 def test_it_is_saved_and_loaded_again_with_its_processor(pair, tmp_path):
     checks.check_saving(pair, tmp_path)
 
 
+@round_trip
 def test_stock_transformers_runs_the_dequantized_model(pair, tmp_path):
     checks.check_dequantizing(pair, tmp_path / "dense")
 
 
+@round_trip
 def test_an_adapter_trains_and_merges(pair, tmp_path):
     text_checks.check_training(pair, tmp_path)
 
 
+@round_trip
 def test_both_files_are_written_back(pair, tmp_path):
     checks.check_writing(pair, tmp_path)
 
 
+@round_trip
 def test_it_answers_about_two_pictures(pair, tmp_path, capsys):
     checks.check_generating(pair, tmp_path, capsys)
+
+
+@pytest.mark.parametrize("pair", converted(CASES, ROUND_TRIPS_IN_CI), indirect=True)
+def test_the_dense_model_is_written_as_both_files(pair, tmp_path):
+    checks.check_writing_dense(pair, pair.folder / "dense", tmp_path)
