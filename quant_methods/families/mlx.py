@@ -40,8 +40,6 @@ def mlx_config(config: dict[str, Any]) -> dict[str, Any]:
     model, config = mlx_model(config), dict(config)
     config |= {theirs: config[ours] for ours, theirs in model.renamed if ours in config}
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-    if config["model_type"] == "mistral" and config.get("sliding_window"):
-        config.setdefault("layer_types", ["sliding_attention"] * config["num_hidden_layers"])
     if config["model_type"] == "gemma3_text" and config.get("layer_types"):
         config["sliding_window_pattern"] = _period(config["layer_types"])
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,13 +12,15 @@ import torch
 from torch import Tensor
 
 from quant_methods.checkpoint import Checkpoint, find_checkpoint, open_checkpoint
-from quant_methods.checkpoint.gguf.writing.files import gguf_paths, write_gguf
+from quant_methods.checkpoint.gguf.writing import write_gguf
+from quant_methods.checkpoint.handover import fetch_adapter
 from quant_methods.checkpoint.location import Location
-from quant_methods.checkpoint.opening import preview_checkpoint, read_config
+from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.checkpoint.staging import refuse_full_disk
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.errors import CheckpointError
 from quant_methods.export.dense import dense_checkpoint, unquantized_tensors, write_tensors
+from quant_methods.export.gguf_adapter import write_gguf_adapter
 from quant_methods.export.side_files import ADAPTER_FILES, adapter_beside, copy_side_files, leave_adapter_out
 from quant_methods.export.writer import MAX_SHARD_SIZE, CheckpointWriter, check_output
 from quant_methods.families.names import EMBEDDINGS, HEADS, leaf
@@ -26,11 +29,12 @@ from quant_methods.formats.activation_scales import without_activation_scales
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.quantize import layouts
 from quant_methods.quantize.layouts import AWQ_VERSIONS, COMPRESSED_TENSORS, GPTQ_FORMATS, Scheme
+from quant_methods.quantize.mlx import MlxCheckpoint
 from quant_methods.quantize.rtn import Rounded
 from quant_methods.weights.layout import Part
 from quant_methods.weights.matrices import Grouped
 
-FORMATS = (*GPTQ_FORMATS, *AWQ_VERSIONS, COMPRESSED_TENSORS, "gguf")
+FORMATS = (*GPTQ_FORMATS, *AWQ_VERSIONS, COMPRESSED_TENSORS, "mlx", "gguf")
 ROUNDED_OFFSETS = (
     "GEMV_FAST stores scale x zero point rounded, so weights would move slightly (--round-offsets allows it)"
 )
@@ -42,6 +46,7 @@ def convert(
     format: str,
     *,
     round_offsets: bool = False,
+    base: str | Path | None = None,
     gguf_file: str | None = None,
     revision: str | None = None,
     force: bool = False,
@@ -51,10 +56,18 @@ def convert(
     """Write `model` to the folder `out`, or as "gguf" to that file. A conversion that would change a weight is refused.
 
     `round_offsets` lets AWQ's GEMV_FAST be the source or the result where only its rounded offsets are in the way.
+    For MLX it keeps scales in 16 bits where exact offsets need 32.
+    As "gguf", `model` may be a PEFT adapter. `base` then names its model, if its config does not.
     """
     if format not in FORMATS:
         raise ValueError(f"the format is one of {', '.join(FORMATS)}, not {format!r}")
     location, gguf_file = find_checkpoint(model, gguf_file, revision=revision)
+    is_adapter = not gguf_file and not location.find("config.json") and location.find("adapter_config.json")
+    if is_adapter and format == "gguf":
+        with _gguf_output(Path(out), force):
+            return write_gguf_adapter(fetch_adapter(location), Path(out), base)
+    if base is not None:
+        raise ValueError("base applies only to an adapter that is converted to gguf")
     _refuse_early(model, preview_checkpoint(location, gguf_file), gguf_file, format)
     if format == "gguf":
         return _to_gguf(location, Path(out), force)
@@ -65,7 +78,8 @@ def convert(
         weights = without_activation_scales(weights)
 
     config, kept = dense_checkpoint(source).config, unquantized_tensors(source, weights)
-    schemes = _schemes(weights, format)
+    mlx = MlxCheckpoint(config, weights, kept) if format == "mlx" else None
+    schemes = {} if mlx else _schemes(weights, format)
     with CheckpointWriter(
         out,
         sources=[location.require("config.json").parent],
@@ -79,6 +93,8 @@ def convert(
         copy_side_files(location, writer.side_folder)
         if adapter_beside(location, gguf_file):  # it fits the result too, whose weights are the same
             copy_side_files(location, writer.side_folder, ADAPTER_FILES)
+        if mlx:
+            return mlx.write(writer, round_offsets, progress)
         for done, (name, weight) in enumerate(weights.items()):
             progress(done, len(weights))
             if f"{name}.qweight" not in writer and f"{name}.weight_packed" not in writer:
@@ -99,17 +115,22 @@ def _refuse_early(model: str | Path, preview: Checkpoint, gguf_file: str | None,
         raise _refusal(format, f"{model} did not come from a GGUF file")
 
 
-def _to_gguf(location: Location, out: Path, force: bool) -> None:
-    for path in gguf_paths(read_config(location), out):
-        if path.is_dir() or (path.exists() and not (force and path.suffix == ".gguf")):
-            raise FileExistsError(f"{path} exists: name another file, or pass --force to replace a .gguf file")
-    if location.find("adapter_config.json"):
-        leave_adapter_out(location, "a GGUF file holds none, and merging it would change the weights")
+@contextmanager
+def _gguf_output(out: Path, force: bool) -> Iterator[None]:
+    if out.is_dir() or (out.exists() and not (force and out.suffix == ".gguf")):
+        raise FileExistsError(f"{out} exists: name another file, or pass --force to replace a .gguf file")
     try:
-        write_gguf(open_checkpoint(location), out, location)
+        yield
     except OSError as error:
         refuse_full_disk(error, f"while writing {out}")
         raise
+
+
+def _to_gguf(location: Location, out: Path, force: bool) -> None:
+    with _gguf_output(out, force):
+        if location.find("adapter_config.json"):
+            leave_adapter_out(location, "a GGUF file holds none, and merging it would change the weights")
+        write_gguf(open_checkpoint(location), out, location)
 
 
 def _refusal(format: str, reason: str) -> CheckpointError:
