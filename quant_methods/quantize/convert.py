@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from quant_methods.checkpoint import Checkpoint, find_checkpoint, open_checkpoint
-from quant_methods.checkpoint.gguf.writing import write_gguf
+from quant_methods.checkpoint.gguf.writing.files import gguf_paths, write_gguf
 from quant_methods.checkpoint.handover import fetch_adapter
 from quant_methods.checkpoint.location import Location
-from quant_methods.checkpoint.opening import preview_checkpoint
+from quant_methods.checkpoint.opening import preview_checkpoint, read_config
 from quant_methods.checkpoint.staging import refuse_full_disk
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.errors import CheckpointError
@@ -64,7 +64,7 @@ def convert(
     location, gguf_file = find_checkpoint(model, gguf_file, revision=revision)
     is_adapter = not gguf_file and not location.find("config.json") and location.find("adapter_config.json")
     if is_adapter and format == "gguf":
-        with _gguf_output(Path(out), force):
+        with _gguf_output([Path(out)], force):
             return write_gguf_adapter(fetch_adapter(location), Path(out), base)
     if base is not None:
         raise ValueError("base applies only to an adapter that is converted to gguf")
@@ -116,18 +116,19 @@ def _refuse_early(model: str | Path, preview: Checkpoint, gguf_file: str | None,
 
 
 @contextmanager
-def _gguf_output(out: Path, force: bool) -> Iterator[None]:
-    if out.is_dir() or (out.exists() and not (force and out.suffix == ".gguf")):
-        raise FileExistsError(f"{out} exists: name another file, or pass --force to replace a .gguf file")
+def _gguf_output(paths: Sequence[Path], force: bool) -> Iterator[None]:
+    for path in paths:
+        if path.is_dir() or (path.exists() and not (force and path.suffix == ".gguf")):
+            raise FileExistsError(f"{path} exists: name another file, or pass --force to replace a .gguf file")
     try:
         yield
     except OSError as error:
-        refuse_full_disk(error, f"while writing {out}")
+        refuse_full_disk(error, f"while writing {paths[0]}")
         raise
 
 
 def _to_gguf(location: Location, out: Path, force: bool) -> None:
-    with _gguf_output(out, force):
+    with _gguf_output(gguf_paths(read_config(location), out), force):
         if location.find("adapter_config.json"):
             leave_adapter_out(location, "a GGUF file holds none, and merging it would change the weights")
         write_gguf(open_checkpoint(location), out, location)
