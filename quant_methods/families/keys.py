@@ -244,6 +244,7 @@ class SlidingLayers:
 
     period: int
     default_window: int = 0
+    full_first: bool = False  # a period starts with its full layer, and does not end with it
     may_be_none: bool = False  # the model takes None for no window. Others need a number.
 
     def read(self, file: File, config: Config) -> Config:
@@ -251,7 +252,8 @@ class SlidingLayers:
         if file.is_array(WINDOW_PATTERN):
             slides = file.per_layer(WINDOW_PATTERN)
         else:
-            slides = all_but_every(file.integer(WINDOW_PATTERN, self.period), file.layers)
+            period = file.integer(WINDOW_PATTERN, self.period)
+            slides = [(index + (not self.full_first)) % period for index in range(file.layers)]
         return {
             "sliding_window": window or (None if self.may_be_none else config["max_position_embeddings"]),
             "layer_types": ["sliding_attention" if window and slide else "full_attention" for slide in slides],
@@ -261,6 +263,8 @@ class SlidingLayers:
         if config["sliding_window"] is None:
             return {}
         slides = [kind == "sliding_attention" for kind in config["layer_types"]]
+        if not any(slides) and config["sliding_window"] == config["max_position_embeddings"]:
+            return {WINDOW: 0}  # llama.cpp aborts on a window that no layer uses
         return {WINDOW: config["sliding_window"], WINDOW_PATTERN: array("I", slides)}
 
 

@@ -27,6 +27,7 @@ class Rope:
     tensors: tuple[str, ...] = ()  # the factor tensors that llama.cpp applies in this architecture
     scales: bool = True  # the model takes linear and YaRN scaling
     mscale_unit: float = 0  # `yarn_log_multiplier` is this times YaRN's `mscale_all_dim`
+    truncates: bool = True  # YaRN rounds the ends of its ramp, in a file that does not say
     base_key: str = "rope.freq_base"
     default_base: float = 10_000.0
 
@@ -81,7 +82,7 @@ class Rope:
         for name in ("beta_fast", "beta_slow"):
             if beta := file.number(f"{SCALING}.yarn_{name}", 0):
                 yarn[name] = beta
-        if not file.flag(f"{SCALING}.yarn_truncate", True):
+        if not file.flag(f"{SCALING}.yarn_truncate", self.truncates):
             yarn["truncate"] = False
         multiplier = file.number(f"{SCALING}.yarn_log_multiplier", 0) if self.mscale_unit else 0
         if multiplier:
@@ -132,8 +133,8 @@ class Rope:
             keys["yarn_log_multiplier"] = self.mscale_unit * yarn["mscale_all_dim"]
         if "attention_factor" in yarn:
             keys["attn_factor"] = yarn["attention_factor"] / usual_magnitude(yarn)
-        if not yarn.get("truncate", True):
-            keys["yarn_truncate"] = False
+        if not (yarn.get("truncate", True) and self.truncates):
+            keys["yarn_truncate"] = yarn.get("truncate", True)
         return keys
 
 

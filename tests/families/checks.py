@@ -5,6 +5,7 @@ from dataclasses import replace
 import peft
 import torch
 import transformers
+from transformers.pytorch_utils import Conv1D
 
 from quant_methods.checkpoint import open_checkpoint
 from quant_methods.checkpoint.documents import read_json
@@ -52,13 +53,13 @@ class Sample:
     def error(self, model, wanted=None):
         return relative_error(self.run(model.eval()), self.wanted if wanted is None else wanted)
 
-    def in_llama_cpp(self, path):
+    def in_llama_cpp(self, path, lora=None):
         ids = self.inputs["input_ids"][0].tolist()
         if self.output != "logits":
-            return llama.hidden_states(path, ids)
+            return llama.hidden_states(path, ids, lora=lora)
         if "decoder_input_ids" in self.inputs:
-            return llama.logits(path, self.inputs["decoder_input_ids"][0].tolist(), ids)
-        return llama.logits(path, ids)
+            return llama.logits(path, self.inputs["decoder_input_ids"][0].tolist(), ids, lora=lora)
+        return llama.logits(path, ids, lora=lora)
 
 
 def qx(*arguments):
@@ -106,7 +107,7 @@ def check_training(sample, folder):
     model = sample.load()
     head = model.get_output_embeddings()
     names = [
-        name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear) and module is not head
+        name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
     ]
     # PEFT refuses Mamba's `out_proj`, and some models multiply by a router's or `dt_proj`'s weight themselves.
     names = [name for name in names if not name.endswith(("mamba.out_proj", "mixer.out_proj", "dt_proj", "router"))]

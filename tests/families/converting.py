@@ -35,6 +35,7 @@ class Case:
     auto_class: str = "AutoModelForCausalLM"
     flags: tuple = ()  # of the converter, as `fuse_qkv`
     published: dict = field(default_factory=dict)  # where published config.json files differ. `...` drops a key.
+    damped: tuple = ()  # endings of the tensors that are kept small, so that a deep model does not amplify rounding
     # These make the files of older converters, and of checkpoints that transformers does not save.
     architecture: str = ""  # in place of the converter's, where another's converter gives the same tensors
     keys: dict = field(default_factory=dict)  # set in the file, without the architecture's name. None drops one.
@@ -71,13 +72,15 @@ def random_matrix(shape, type="q8_0"):
 
 
 @torch.no_grad()
-def randomize(model, type="q8_0"):
+def randomize(model, type="q8_0", damped=()):
     """Norms, biases and stored buffers move too, so that each affects the output."""
-    for tensor in model.state_dict().values():
+    for name, tensor in model.state_dict().items():
         if tensor.ndim > 1:
             tensor.copy_(random_matrix(tensor.shape, type))
         elif tensor.ndim:
             tensor += torch.randn_like(tensor) / 4
+        if name.endswith(damped):
+            tensor /= 8
     return model.eval()
 
 
@@ -166,7 +169,9 @@ def _make(case, folder):
     model_class = getattr(transformers, case.model_class)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        model = randomize(model_class._from_config(dense_config(case), attn_implementation="eager"), case.type)
+        model = randomize(
+            model_class._from_config(dense_config(case), attn_implementation="eager"), case.type, case.damped
+        )
         extra = {name: random_matrix(shape) if shape[1:] else torch.rand(shape) for name, shape in case.extra.items()}
         inputs = {"input_ids": torch.randint(3, len(TOKENS), (1, POSITIONS))}
         if case.auto_class == "AutoModelForSeq2SeqLM":

@@ -15,7 +15,8 @@ GGUF_PY = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.it
 
 def test_every_family_has_a_case():
     proved = {(family.gguf, family.model_class) for family in map(family_of, CASES)}
-    assert {(family.gguf, family.model_class) for family in families()} == proved
+    proved |= {(architecture_of(name), case.model_class) for name, case in CASES.items()}
+    assert {(family.gguf, family.model_class) for family in families()} <= proved
 
 
 def forms(entry):

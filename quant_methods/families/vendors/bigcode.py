@@ -40,6 +40,9 @@ BLOOM = Family(
         extra=lambda config: parts.norms(config, {"token_embd_norm": "transformer.word_embeddings_layernorm"}, True),
     ),
     renames={"num_hidden_layers": "n_layer", "num_attention_heads": "n_head"},
+    simplified=lambda config: (
+        {"max_position_embeddings": 2048} | config
+    ),  # ALiBi has no limit; this is BLOOM's training
 )
 
 

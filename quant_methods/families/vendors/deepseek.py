@@ -102,6 +102,14 @@ DEEPSEEK_V3 = Family(
     ignores_lora=UNADAPTED,
     if_file=lambda file: file.first_block_with("exp_probs_b.bias") is not None,
 )
+# Only for writing: its files cannot be told from V3's, which computes the same.
+GLM_FLASH = DEEPSEEK_V3.derive(
+    "deepseek2",
+    "glm4_moe_lite",
+    "Glm4MoeLiteForCausalLM",
+    if_file=lambda file: False,
+    simplified=lambda config: config | {"first_k_dense_replace": config["mlp_layer_types"].count("dense")},
+)
 DEEPSEEK_V2 = DEEPSEEK_V3.derive(
     "deepseek2",
     "deepseek_v2",

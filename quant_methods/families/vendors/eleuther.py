@@ -32,6 +32,5 @@ GPT_NEOX = Family(
         embedding="gpt_neox.embed_in",
         layers="gpt_neox.layers",
         norm="gpt_neox.final_layer_norm",
-        head="embed_out",
     ),
 )

@@ -3,26 +3,11 @@
 from __future__ import annotations
 
 from quant_methods.families import keys, parts
-from quant_methods.families.keys import Rule, SlidingLayers
+from quant_methods.families.keys import SlidingLayers
 from quant_methods.families.rope import LocalRope, Rope
-from quant_methods.families.spec import Config, Entries, Family, File, Keys, Tensor
+from quant_methods.families.spec import Config, Entries, Family, Tensor
 
 ACTIVATIONS = {name: name for name in ("gelu", "silu", "gelu_pytorch_tanh", "relu", "tanh")}
-
-
-def _read_windows(file: File, config: Config) -> Config:
-    """Unlike in other families, a period starts with its full layer."""
-    if file.is_array(keys.WINDOW_PATTERN):
-        slides = file.per_layer(keys.WINDOW_PATTERN)
-    else:
-        period = file.integer(keys.WINDOW_PATTERN, 3)
-        slides = [index % period for index in range(file.layers)]
-    kinds = ["sliding_attention" if slide else "full_attention" for slide in slides]
-    return {"local_attention": file.integer(keys.WINDOW), "layer_types": kinds}
-
-
-def _write_windows(config: Config) -> Keys:
-    return SlidingLayers(3).write(config | {"sliding_window": config["local_attention"]})
 
 
 def _layer(config: Config, index: int) -> Entries:
@@ -60,10 +45,11 @@ MODERN_BERT = Family(
             Rope(),
             LocalRope(10_000.0),
         ),
-        *(keys.POOLING, keys.LABELS, keys.BIDIRECTIONAL, Rule(_read_windows, _write_windows)),
+        *(keys.POOLING, keys.LABELS, keys.BIDIRECTIONAL, SlidingLayers(3, full_first=True)),
         keys.Choice("hidden_activation", "hidden_activation", ACTIVATIONS),
         keys.Choice("classifier.activation", "classifier_activation", ACTIVATIONS),
         keys.Choice("classifier.pooling_type", "classifier_pooling", {1: "mean", 2: "cls"}),
     ],
     tensors=_tensors,
+    renames={"sliding_window": "local_attention"},
 )

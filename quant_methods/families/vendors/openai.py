@@ -85,7 +85,8 @@ GPT_OSS = Family(
     "gpt_oss",
     "GptOssForCausalLM",
     keys=[
-        *(*keys.DECODER, Rope(), keys.ATTENTION_BIAS, keys.SlidingLayers(2), keys.EXPERTS),
+        *(*keys.DECODER, keys.ATTENTION_BIAS, keys.SlidingLayers(2), keys.EXPERTS),
+        Rope(truncates=False),  # as in the published models, whose files are older than the key
         keys.EXPERTS_AS_WIDE_AS_MLP,
         *(Fixed("swiglu_alpha", 1.702), Fixed("swiglu_limit", 7.0)),
     ],

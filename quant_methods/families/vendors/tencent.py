@@ -10,6 +10,14 @@ from quant_methods.families.spec import Config, Entries, Family, File, Tensor
 HUNYUAN = (*keys.DECODER, Rope(), keys.ATTENTION_BIAS)
 
 
+def _with_scaled_base(config: Config) -> Config:
+    rope, size = config["rope_parameters"], keys.head_size(config)
+    if rope["rope_type"] != "dynamic" or not rope.get("alpha"):
+        return config
+    base = rope["rope_theta"] * rope["alpha"] ** (size / (size - 2))
+    return config | {"rope_parameters": {"rope_type": "default", "rope_theta": base}}
+
+
 def _attention(config: Config) -> Entries:
     query, key = (
         parts.weight(f"attn_{name[0]}_norm", f"self_attn.{name}_layernorm", (keys.head_size(config),))
@@ -33,6 +41,7 @@ HUNYUAN_DENSE = Family(
     "HunYuanDenseV1ForCausalLM",
     keys=HUNYUAN,
     tensors=parts.Decoder(lambda config, index: [*_attention(config), *parts.mlp(config)]),
+    simplified=_with_scaled_base,
 )
 HUNYUAN_MOE = Family(
     "hunyuan-moe",
@@ -45,6 +54,7 @@ HUNYUAN_MOE = Family(
     ],
     tensors=parts.Decoder(_moe_layer),
     renames={"num_experts_per_tok": "moe_topk"},
+    simplified=_with_scaled_base,
 )
 
 

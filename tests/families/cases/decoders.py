@@ -56,6 +56,7 @@ GEMMA3N = (
         **{"activation_sparsity_pattern": [0.95, 0.5, 0.0, 0.0, 0.0], "final_logit_softcapping": 3.0},
     }
 )
+BRANCH_NORMS = ("attention_layernorm.weight", "feedforward_layernorm.weight", "input_norm.weight", "laurel_norm.weight")
 AS_LLAMA_CPP_ASSUMES = layers(*[SLIDING, SLIDING, SLIDING, SLIDING, FULL] * 4, SLIDING) | {
     **{"num_kv_shared_layers": 1, "laurel_rank": 64, "hidden_size_per_layer_input": 256, "intermediate_size": 32},
     "activation_sparsity_pattern": [0.95] * 10 + [0.0] * 11,
@@ -89,7 +90,8 @@ CASES = {
         GEMMA | gemma_rope(rope_type="linear", factor=8.0) | {"query_pre_attn_scalar": 32, "num_hidden_layers": 6},
     ),
     "gemma4-deep": GEMMA4.but(
-        layers(*[SLIDING, SLIDING, FULL] * 4) | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        layers(*[SLIDING, SLIDING, FULL] * 4) | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        damped=("q_norm.weight",),
     ),
     "gemma4-per-layer": GEMMA4.but(
         layers(SLIDING, SLIDING, FULL, SLIDING, FULL) | PER_LAYER | {"num_kv_shared_layers": 2},
@@ -132,7 +134,12 @@ CASES = {
     "glm4": Case("Glm4ForCausalLM", WIDE_HEADS | {"attention_bias": False}),
     "gemma": Case("GemmaForCausalLM", WIDE_HEADS | rope(theta=10_000.0)),
     "gemma3n": Case("Gemma3nForCausalLM", GEMMA3N, "Q8_0", extra=shared_keys({3: 32, 4: 32})),
-    "gemma3n-e2b": Case("Gemma3nForCausalLM", GEMMA3N | AS_LLAMA_CPP_ASSUMES, extra=shared_keys({20: 32})),
+    "gemma3n-e2b": Case(
+        "Gemma3nForCausalLM",
+        GEMMA3N | AS_LLAMA_CPP_ASSUMES,
+        extra=shared_keys({20: 32}),
+        damped=("q_norm.weight", "coefs.weight", *BRANCH_NORMS),
+    ),
     "falcon": FALCON.but({"num_kv_heads": 1}),
     "falcon-40b": FALCON.but({"num_kv_heads": 2, "new_decoder_architecture": True}, type="Q4_0"),
     "falcon-11b": FALCON.but(

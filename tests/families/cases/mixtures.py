@@ -5,6 +5,7 @@ from tests.families.cases.sizes import (
     EXPERTS,
     FULL,
     GRANITE,
+    GROUPED,
     LATENT,
     LLAMA,
     LOCAL_EXPERTS,
@@ -35,6 +36,24 @@ GLM4_MOE = Case("Glm4MoeForCausalLM", WIDE_HEADS | BIASED_EXPERTS | {"num_nextn_
 LLAMA4 = WIDE_HEADS | {"num_hidden_layers": 4, "intermediate_size": 32, "intermediate_size_mlp": 96}
 INDEXED = LATENT | BIASED_EXPERTS | {"index_n_heads": 8, "index_head_dim": 64, "index_topk": 12}
 ERNIE = Case("Ernie4_5_MoeForCausalLM", LLAMA | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32})
+COHERE2_MOE = Case(
+    "Cohere2MoeForCausalLM",
+    GROUPED
+    | rope()
+    | layers(FULL, SLIDING, FULL)
+    | {"head_dim": 32, "sliding_window": 6, "num_experts": 4, "logit_scale": 0.5},
+)
+LAGUNA_ROPE = {
+    FULL: yarn(partial_rotary_factor=0.5)["rope_parameters"],
+    SLIDING: rope(theta=90.0, partial_rotary_factor=1.0)["rope_parameters"],
+}
+LAGUNA = Case(
+    "LagunaForCausalLM",
+    UNROTATED
+    | EXPERTS
+    | {"head_dim": 32, "sliding_window": 6, "rope_parameters": LAGUNA_ROPE}
+    | {"shared_expert_intermediate_size": 64, "moe_routed_scaling_factor": 2.5},
+)
 PHI_ROPE = rope(
     "longrope",
     original_max_position_embeddings=16,
@@ -68,6 +87,8 @@ CASES = {
         | rope(mrope_section=[4, 6, 6]),
     ),
     "gpt-oss": GPT_OSS.but({"num_hidden_layers": 3, "head_dim": 8, "num_key_value_heads": 1}, type="Q8_0"),
+    "gpt-oss-published": GPT_OSS.but(keys={"rope.scaling.yarn_truncate": None}),
+    "gpt-oss-truncated": GPT_OSS.but(yarn(truncate=True)),
     "gpt-oss-bf16": GPT_OSS.but(TIED, type="bf16", flags=("fuse_qkv",)),
     "deepseek2-v2": DEEPSEEK_V2.but({"topk_method": "group_limited_greedy"}),
     "deepseek2-v2-lite": DEEPSEEK_V2.but({"q_lora_rank": None, "n_group": 1, "topk_group": 1}),
@@ -131,6 +152,17 @@ CASES = {
         WIDE_HEADS | {"num_experts": 4, "moe_topk": 2},
         published={"moe_intermediate_size": [96] * 2, "moe_topk": [2] * 2, "num_shared_expert": [1] * 2},
     ),
+    "cohere2moe": COHERE2_MOE.but(
+        {
+            "expert_selection_fn": "sigmoid",
+            "rms_norm_eps": 1e-3,
+            "first_k_dense_replace": 1,
+            "prefix_dense_intermediate_size": 64,
+        }
+    ),
+    "cohere2moe-shared": COHERE2_MOE.but({"num_shared_experts": 2, "layer_norm_eps": 1e-3}, type="Q8_0"),
+    "laguna": LAGUNA.but(layers(FULL, SLIDING, SLIDING) | {"num_attention_heads_per_layer": [4, 6, 6]}),
+    "laguna-full": LAGUNA.but({"gating": "per-element"}, published={"sliding_window": ...}),
     "hy_v3": Case("HYV3ForCausalLM", WIDE_HEADS | EXPERTS | {"num_shared_experts": 2}),
     "mellum": Case(
         "MellumForCausalLM",
