@@ -108,6 +108,8 @@ def randomize(model):
         else:
             is_convolution = tensor.ndim > 2 and name.endswith(".weight")
             tensor.normal_(std=(tensor[0].numel() if is_convolution else max(tensor.shape[-1], 64)) ** -0.5)
+        if name.endswith("balancing_biases"):  # ZAYA sets the last one on every load
+            tensor[-1] = -1
         if name.endswith(".q.weight"):  # T5 does not scale its attention scores
             tensor.mul_(HEAD**-0.5)
     return model
@@ -336,6 +338,7 @@ OVERRIDES = {
     "qwen4_exp_text": _INDEXER,
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_embds_dim": [64, 64], "axial_pos_shape": [16, 16]},
+    "rwkv": {"rescale_every": 0},  # or else inference writes to its weights, which makes them dense
     "step3p7": {"text_config": {"sliding_window": 8}},
     "xmod": {"default_language": "en_XX"},
     "zamba": _SHARED_BLOCKS | {"n_mamba_heads": 2, "attention_hidden_size": 2 * HIDDEN, "attention_head_dim": 64},
@@ -350,6 +353,7 @@ LEFT_OUT = {
     *("vision-encoder-decoder", "voxtral_realtime"),
     *("apertus1p5", "blt", "dots3_note", "evolla", "florence2", "granite4_vision"),  # have no config that shrinks
     *("musicgen", "musicgen_melody", "nemo_speechlm", "vibevoice_asr"),
+    "shieldgemma2",  # does not load what it saves
 }
 
 _MAPPINGS = {

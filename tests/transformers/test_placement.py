@@ -12,8 +12,9 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from qx import QxConfig
+from qx.transformers.experts import SplitExperts
 from tests.corpus import relative_error
-from tests.models.checks import check_fp8
+from tests.models.checks import check_fp8, check_rounding
 from tests.models.tiny import FAMILIES, Tiny, every_type
 from tests.transformers.helpers import (
     GGUF,
@@ -42,6 +43,22 @@ def test_experts_with_an_interface_of_their_own_run_packed(tiny, tmp_path):
     assert relative_error(tiny.run(model), tiny.run(twin)) < 1e-5
     for name, parameter in dense.named_parameters():
         assert relative_error(twin.get_parameter(name), parameter) < 0.01, name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["llama4_text", "step3p7", "qwen3_omni_moe_thinker", "ergo"])
+def test_rarer_experts_are_rounded_and_compile(model_type, tmp_path):
+    """In turn: a copy of each token for each expert, two stacks joined on load, a parent's initializer, a norm."""
+    tiny = every_type()[model_type]
+    tiny.build(tmp_path / "dense")
+    model = check_rounding(tiny, tmp_path)
+    experts = next(module for module in model.modules() if isinstance(module, SplitExperts))
+    calls = []
+    handle = experts.register_forward_hook(lambda module, args, output: calls.append((args, output)))
+    tiny.run(model)
+    handle.remove()
+    with torch.no_grad():
+        assert relative_error(torch.compile(experts, backend="eager", fullgraph=True)(*calls[0][0]), calls[0][1]) < 1e-5
 
 
 def store_apart(tensors):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -95,6 +97,18 @@ class Names:
 
     def is_rearranged(self, key: str) -> bool:
         return rename_source_key(key, [], self.converters)[1] is not None
+
+    def stacks_to_join(self, keys: Collection[str]) -> dict[str, list[str]]:
+        """Where all gates are one stored stack and all ups another, as in Step 3: the model's stack, and those two."""
+        found: dict[str, dict[int, str]] = defaultdict(dict)
+        for item in filter(_stacks_experts, self.converters):
+            if [(type(step), getattr(step, "dim", None)) for step in item.operations] != [(Concatenate, 1)]:
+                continue
+            for key in keys:
+                target, pattern = item.rename_source_key(key)
+                if pattern is not None:
+                    found[target][item.source_patterns.index(pattern)] = key
+        return {target: [sources[0], sources[1]] for target, sources in found.items() if sources.keys() == {0, 1}}
 
     def stop_stacking_experts(self, architecture: str) -> None:
         stacking = [item for item in self.converters if _stacks_experts(item)]

@@ -79,6 +79,17 @@ def read_dense(pieces: Sequence[Piece[Keyed]]) -> torch.Tensor:
     return runs[0] if len(runs) == 1 else torch.cat(runs)
 
 
+def joined_stack(gates: StoredTensor, ups: StoredTensor) -> StoredTensor:
+    if gates.shape != ups.shape or len(gates.shape) != 3:
+        raise CheckpointError(f"{gates} and {ups} have the wrong shapes for a layer's gates and ups")
+    count, rows, columns = gates.shape
+    return DerivedTensor(gates.name, gates.dtype, (count, 2 * rows, columns), partial(_read_joined, gates, ups))
+
+
+def _read_joined(gates: StoredTensor, ups: StoredTensor, experts: slice) -> torch.Tensor:
+    return torch.cat([gates.read(experts), ups.read(experts)], 1)
+
+
 def unstack_experts(name: str, experts: SplitExperts, dense: dict[str, Keyed]) -> None:
     """Where `dense` holds a layer's experts in stacks, put each expert's matrices in their place."""
     stored = {stack: dense.pop(f"{name}.{stack.name}") for stack in experts.stacks if f"{name}.{stack.name}" in dense}

@@ -28,7 +28,15 @@ from qx.transformers.config import QxConfig
 from qx.transformers.dtypes import DtypeSource, lead_with_float, mark_dtype
 from qx.transformers.modules import mark_untied, matrix_shape, pack
 from qx.transformers.names import Names
-from qx.transformers.pieces import DenseWeight, Keyed, joined_layout, read_dense, read_packed, unstack_experts
+from qx.transformers.pieces import (
+    DenseWeight,
+    Keyed,
+    joined_layout,
+    joined_stack,
+    read_dense,
+    read_packed,
+    unstack_experts,
+)
 from qx.transformers.rounding import round_matrices
 from qx.transformers.saving import Origins
 
@@ -134,17 +142,20 @@ class Placement:
         firsts = tuple(f"{prefix}0." for prefix in prefixes)
         # Merged experts are saved one by one, and transformers cannot stack those of every architecture.
         unstackable = any(name.startswith(firsts) and not self.names.converted(name) for name in self.dense)
-        if stacks and (all_of_them or unstackable or any(name.startswith(prefixes) for name in self.packed)):
-            self.names.stop_stacking_experts(type(self.model).__name__)
-            tied = chain(*self.model.all_tied_weights_keys.items())
-            if key := next((key for key in tied if key.startswith(prefixes)), None):
-                raise CheckpointError(
-                    f"qx cannot yet run {type(self.model).__name__} packed: it ties the experts {key}"
-                )
-            for name, module in stacks.items():
-                projections = self.names.expert_projections
-                experts.split(module, projections, apart=self._has_matrix(f"{name}.0.{projections[0]}"))
-                unstack_experts(name, module, self.dense)
+        if not stacks or not (all_of_them or unstackable or any(name.startswith(prefixes) for name in self.packed)):
+            return
+        architecture, projections = type(self.model).__name__, self.names.expert_projections
+        if tied := [key for key in chain(*self.model.all_tied_weights_keys.items()) if key.startswith(prefixes)]:
+            raise CheckpointError(f"qx cannot yet run {architecture} packed: it ties the experts {tied[0]}")
+        for name, sources in self.names.stacks_to_join(self.dense).items():
+            self.dense[name] = Keyed(name, joined_stack(*(self.dense.pop(source).tensor for source in sources)))
+        self.names.stop_stacking_experts(architecture)
+        for name, module in stacks.items():
+            parent = self.model.get_submodule(_module_of(name))
+            if not any(part._non_persistent_buffers_set for part in parent.modules()):
+                parent._is_hf_initialized = True  # Qwen3-Omni's initializer reaches the stacks from there
+            experts.split(module, projections, apart=self._has_matrix(f"{name}.0.{projections[0]}"))
+            unstack_experts(name, module, self.dense)
 
     def _place_packed(self) -> None:
         found = {name: find_pieces(name, self.matrices, self._has_matrix) for name in self.matrices}
