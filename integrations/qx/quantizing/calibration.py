@@ -210,7 +210,7 @@ class Walk:
         return calls
 
     def _intercept(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return self._on_visit(module, {**dict(enumerate(args)), **kwargs})
+        return self._on_visit(module, dict([*enumerate(args), *kwargs.items()]))
 
     def _run_model(self, ids: Tensor, on_visit: Callable[[nn.Module, Arguments], Any]) -> None:
         model, self._on_visit = self._skeleton.model, on_visit

@@ -314,7 +314,8 @@ class ModelBlueprint(Blueprint):
 
 def _require_fit(meta: MetaModel, tensors: Tensors) -> None:
     """transformers would fill a gap with random values, and go on."""
-    loaded, converted = {}, set()
+    loaded: Tensors = {}
+    converted: set[str] = set()
     for keys, parameters in meta.conversions(tensors):
         loaded |= parameters
         converted |= set(keys)

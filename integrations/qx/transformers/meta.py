@@ -81,7 +81,8 @@ class MetaModel:
         self.title = model_class.__name__
         self.names = Names(self.model, None)
         self.slots = {name: tuple(tensor.shape) for name, tensor in self.model.state_dict().items()}
-        self._converters = {pattern: item for item in self.names.converters for pattern in item.source_patterns}
+        converters: list[Any] = self.names.converters
+        self._converters = {pattern: item for item in converters for pattern in item.source_patterns}
         self._resolved: dict[str, tuple[str, str | None]] = {}
         self._run_last = lru_cache(1)(self._run_reading)
         groups: dict[str, list[str]] = {}
@@ -128,11 +129,8 @@ class MetaModel:
         operation, *others = self._converters[pattern].operations
         swaps = type(operation) is Transpose and {operation.dim0, operation.dim1} == {1, 2} and len(first.shape) == 3
         if swaps and not others and len(sources) == 1:  # which needs only one expert in memory at a time
-            return {
-                name: first
-                if operation.check_dims and first.shape == self.slots[name]
-                else views.transposed_slabs(first)
-            }
+            fits = getattr(operation, "check_dims", False) and first.shape == self.slots[name]
+            return {name: first if fits else views.transposed_slabs(first)}
         try:
             made = self._run(name, sources, _placeholder)
         except Exception as error:
