@@ -138,7 +138,9 @@ def dequantize(*arguments):
 
 def _takes_lora(name, module):
     """PEFT adds its product to the output, which a layer's own forward may not allow, nor Mamba's."""
-    return getattr(module, "dense_class", type(module)) in (nn.Linear, Conv1D) and not name.endswith("mixer.out_proj")
+    return getattr(module, "dense_class", type(module)) in (nn.Linear, Conv1D) and not name.endswith(
+        ("mixer.out_proj", "dt_proj")
+    )
 
 
 @torch.no_grad()

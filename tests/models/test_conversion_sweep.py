@@ -11,11 +11,12 @@ from quant_methods.families.storage import STORAGE, storage_of
 from qx.transformers.experts import is_stacked, split
 from qx.transformers.meta import fitting_model
 from tests.models.conversions import Conversions
-from tests.models.tiny import every_type
+from tests.models.tiny import Tiny, every_type
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 TYPES = every_type()
+TYPES["gemma3n_text"] = Tiny("gemma3n_text", overrides=TYPES["gemma3n_text"].overrides | {"intermediate_size": 192})
 # The limits that the manual states. Any other error is a fault.
 REFUSALS = (
     r"cannot yet run \w+'s experts packed",

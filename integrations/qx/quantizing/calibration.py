@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import Cache
 
 from quant_methods.errors import CheckpointError
 from quant_methods.quantize.hessian import Hessian
@@ -69,6 +70,8 @@ def _run(forward: Callable[..., Any], arguments: Arguments) -> Result:
 def _copied(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.clone()
+    if isinstance(value, Cache):  # which some models make unasked
+        return copy.deepcopy(value)
     return copy.copy(value) if isinstance(value, MutableMapping | list) else value
 
 
