@@ -63,7 +63,7 @@ class SharedWeight:
             return dense.T.contiguous() if self.transposed else dense
 
     def dense_copy(self) -> DenseCopy:
-        copy = self._copy and self._copy()
+        copy = None if self._copy is None else self._copy()
         if copy is None or copy.state != self.state:
             copy = DenseCopy(self)
             self._copy = weakref.ref(copy)
@@ -82,7 +82,7 @@ class SharedWeight:
         """From now on, every view is one of `parameter`."""
         if self.parameter is not None:
             return
-        copy = self._copy and self._copy()
+        copy = None if self._copy is None else self._copy()
         if copy is not None and copy.state == self.state and copy.values is not None:
             parameter.data = copy.values
         self.parameter = parameter

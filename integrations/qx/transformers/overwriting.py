@@ -124,7 +124,8 @@ def _publish(stage: Stage, saved: Origins | None) -> None:
 
 def _source_files(origins: Origins) -> set[Path]:
     tensors = (piece.source.tensor for pieces in origins.dense.values() for piece in pieces)
-    return {path.resolve() for path in {tensor.path for tensor in tensors if isinstance(tensor, FileTensor)}}
+    files = {tensor.path for tensor in tensors if isinstance(tensor, FileTensor)}
+    return {file.resolve() for file in files if isinstance(file, Path)}
 
 
 def _moved(origins: Origins, new: dict[str, StoredTensor], out: Path, is_saved: bool) -> dict[str, list[Any]]:

@@ -20,7 +20,7 @@ from quant_methods.kernels import ops
 from quant_methods.weights.packed import PackedWeight
 from qx.fusions import Piece
 from qx.transformers import parallel
-from qx.transformers.modules import PackedModule, mark_untied
+from qx.transformers.modules import mark_untied
 from qx.transformers.pieces import Keyed, cropped_layout
 
 
@@ -72,7 +72,7 @@ def source_tensors(model: Any, origins: Origins) -> tuple[dict[str, torch.Tensor
     tensors |= save_weights(packed)
     for key in [key for key in state if key.endswith(".packed")]:  # tied when loaded, and never stored
         name, data = key.removesuffix(".packed"), state.pop(key)
-        if f"{name}.weight" not in tied or not isinstance(model.get_input_embeddings(), PackedModule):
+        if f"{name}.weight" not in tied:
             tensors[f"{name}.weight"] = ops.dequantize(data, model.get_submodule(name).layout, model.dtype)
 
     reverting: Any = SimpleNamespace(_weight_conversions=origins.converters, config=model.config)

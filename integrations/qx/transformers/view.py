@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 _NEED_STORAGE = (*TO_NUMPY, torch.Tensor.tolist, torch.Tensor.__dlpack__, torch.Tensor.apply_, torch.Tensor.map_)
-_ATTRIBUTES = (torch.Tensor.dtype.__get__, torch.Tensor.device.__get__, torch.Tensor.shape.__get__)
+_ATTRIBUTES = tuple(getattr(torch.Tensor, name).__get__ for name in ("dtype", "device", "shape"))  # often read
 
 
 class WeightView(torch.Tensor):
@@ -81,11 +81,11 @@ class WeightView(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        is_view = isinstance(value, WeightView)
-        if is_view and value.shared is self.shared and value.transposed == self.transposed and self.dense is None:
+        view = value if isinstance(value, WeightView) else None
+        if view is not None and (view.shared, view.transposed) == (self.shared, self.transposed) and self.dense is None:
             return
         self.shared.unpack()
-        dense = self._oriented(value.read() if is_view else value)
+        dense = self._oriented(value if view is None else view.read())
         if not self.is_derived:
             self.shared.parameter.data = dense
         self.take_storage(dense)
