@@ -221,12 +221,15 @@ def split(module: Any, projections: tuple[str, str, str], apart: bool = False) -
     """
     module.__class__ = _split_class(module.__class__)
     gate, up, down = projections
-    if isinstance(module, _DbrxExperts):  # its stacks are flat, and only the last is transposed
+    leaves: list[tuple[str, ...]]
+    if issubclass(module.__class__, _DbrxExperts):  # its stacks are flat, and only the last is transposed
         count, leaves, transposed = module.num_experts, [(gate,), (up,), (down,)], [False, False, True]
     else:
-        firsts = (up,) if not module.has_gate else (gate, up) if module.is_concatenated or apart else ("gate_up_proj",)
-        count, leaves, transposed = len(module.down_proj), [firsts, (down,)], [module.is_transposed] * 2
-    stacks, weights = [], {}
+        gated = (gate, up) if module.is_concatenated or apart else ("gate_up_proj",)
+        leaves = [gated if module.has_gate else (up,), (down,)]
+        count, transposed = len(module.down_proj), [module.is_transposed] * 2
+    stacks = []
+    weights: dict[str, Tensor] = {}
     for name, names, is_transposed in zip(stacked_names(module), leaves, transposed, strict=True):
         stacked = module.get_parameter(name)
         stacks.append(Stack(name, names, tuple(stacked.shape), is_transposed))

@@ -83,7 +83,9 @@ class Names:
     def split_by_rows(self, module: str) -> list[str]:
         """The model's modules whose rows a stored one holds in turn, if a converter does no more than part them."""
         _, pattern = rename_source_key(f"{module}.weight", [], self.converters)
-        operations = next((item.operations for item in self.converters if pattern in item.source_patterns), [])
+        operations: list[Any] = next(
+            (item.operations for item in self.converters if pattern in item.source_patterns), []
+        )
         if len(operations) != 1 or type(operations[0]).__name__ not in ("Chunk", "Split") or operations[0].dim != 0:
             return []
         return [key.removesuffix(".weight") for key in self.converted(f"{module}.weight")]
