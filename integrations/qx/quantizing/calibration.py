@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 
 from quant_methods.errors import CheckpointError
 from quant_methods.quantize.hessian import Hessian
@@ -120,6 +120,9 @@ class Walk:
         skeleton = self._skeleton
         inner = {module for root in self._forwards for module in root.modules()}
         towers = {module for module in skeleton.model.modules() if skeleton.is_in_tower(module)} - inner
+        for part in (module for module in skeleton.model.modules() if isinstance(module, PreTrainedModel)):
+            # A model's `device` is that of its first parameter.
+            towers.discard(next((module for module in part.modules() if list(module.parameters(recurse=False))), part))
         with ExitStack() as stack:
 
             def fill(module: nn.Module, _: Any) -> None:

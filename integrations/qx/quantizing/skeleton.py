@@ -96,7 +96,9 @@ class Skeleton:
         ]
         for module, name, placeholder in slots:
             stored = self.values.get(f"{self._paths[module]}.{name}".removeprefix("."))
-            values = stored.read() if stored else torch.zeros(placeholder.shape)  # one that may be missing
+            if stored is None and not placeholder.is_meta:
+                continue
+            values = stored.read() if stored else torch.zeros(placeholder.shape)  # of a pooler
             dtype = torch.float32 if placeholder.is_floating_point() else placeholder.dtype
             setattr(module, name, nn.Parameter(values.to(self.device, dtype), requires_grad=False))
         yield
@@ -153,10 +155,16 @@ class Skeleton:
                 self.values |= parameters
 
     def _initialize_buffers(self) -> None:
-        """As transformers does after a load. That leaves the parameters on the meta device."""
+        """As transformers does after a load. The parameters that must be stored stay on the meta device."""
         for module in self._paths:
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 module._buffers[name] = torch.zeros(buffer.shape, dtype=buffer.dtype, device=self.device)
+        tied = {name for group in self.meta.ties for name in group}
+        for name, parameter in list(self.model.named_parameters()):
+            if self._names.may_be_missing(name) and name not in tied:  # such as Marian's table of sines
+                path, _, attribute = name.rpartition(".")
+                values = torch.zeros(parameter.shape, device=self.device)
+                setattr(self.model.get_submodule(path), attribute, nn.Parameter(values, requires_grad=False))
         self.model.initialize_weights()
 
     def _split_experts(self) -> None:
