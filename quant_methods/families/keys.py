@@ -399,6 +399,11 @@ POOLING = Rule(
 LABELS = Rule(_read_labels, _write_labels)
 
 
+def reranker_class(name: str) -> Rule:
+    """An encoder whose file has a head that scores is of this class, so that an export keeps the head."""
+    return Rule(lambda file, config: {"architectures": [name]} if file.has_tensor("cls.output.weight") else {})
+
+
 def value_heads(heads: str, size: str) -> Rule:
     """A recurrent layer's heads and their size, under these names. The file has their count and total width."""
 

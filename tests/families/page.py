@@ -23,6 +23,18 @@ must match that of the dense model to a relative error of 1e-4. [Images](images.
 | `general.architecture` | Loads as |
 |---|---|
 {rows}
+
+### Limits
+
+| Architecture | Limit |
+|---|---|
+| `deci` | Every layer must have the same sizes. The pruned Llama-Nemotron models do not, and are refused. |
+| `gemma-embedding` | A file that holds sentence-transformers' dense layers (`dense_2`, `dense_3`) is refused. |
+| `falcon-h1`, RoBERTa as `bert` | Files load and are written back, but `qx quantize` cannot make one from the dense model. |
+| `mpt` | Only the form that transformers has loads: ALiBi, and no biases. |
+| `mistral4` | transformers lists this class under `AutoModelForImageTextToText`, not `AutoModelForCausalLM`. |
+| `deci`, `internlm2`, `minicpm` | They are written back as `llama` or `granite`, which compute the same. |
+| `phimoe`, Bamba | llama.cpp computes these differently from transformers. qx follows transformers. |
 """
 
 

@@ -6,10 +6,14 @@ from quant_methods.checkpoint import open_checkpoint
 from quant_methods.checkpoint.gguf import read_header
 from tests.corpus import relative_error
 from tests.families import checks
-from tests.families.cases import CASES, NOT_IN_LLAMA_CPP, STAND_INS, family_of
+from tests.families.cases import CASES, NOT_IN_LLAMA_CPP, NOT_WRITTEN_FROM_DENSE, RERANKERS, STAND_INS, family_of
 from tests.families.converting import sample_folder
 
 PACKED = [name for name, case in CASES.items() if case.is_packed]
+
+
+def cases_but(left_out, names=CASES):
+    return [name for name in names if name not in left_out]
 
 
 @pytest.fixture
@@ -22,12 +26,12 @@ def sample(request):
 def test_the_output_is_the_dense_models(name):
     sample, family = checks.Sample(sample_folder(name, CASES[name])), family_of(name)
     assert read_header(sample.file).metadata["general.architecture"] == family.gguf
-    assert open_checkpoint(sample.file).config["architectures"] == [family.model_class]
+    assert open_checkpoint(sample.file).config["architectures"] == [RERANKERS.get(name, family.model_class)]
     checks.check_output(sample)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sample", [name for name in PACKED if name not in NOT_IN_LLAMA_CPP], indirect=True)
+@pytest.mark.parametrize("sample", cases_but(NOT_IN_LLAMA_CPP, PACKED), indirect=True)
 def test_llama_cpp_computes_the_same_from_the_written_file(sample, tmp_path):
     checks.check_in_llama_cpp(sample, tmp_path)
 
@@ -46,13 +50,14 @@ def test_it_stays_packed(sample):
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("sample", CASES, indirect=True)
+@pytest.mark.parametrize("sample", cases_but(RERANKERS), indirect=True)
 def test_it_runs_and_generates_in_bfloat16(sample):
+    """A reranker's one score may lie near 0, where a relative error says nothing."""
     checks.check_default_dtype(sample)
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("sample", CASES, indirect=True)
+@pytest.mark.parametrize("sample", cases_but(NOT_WRITTEN_FROM_DENSE), indirect=True)
 def test_the_dense_model_is_written_as_gguf(sample, tmp_path):
     checks.check_writing_dense(sample, tmp_path)
 

@@ -61,6 +61,7 @@ BERT = Family(
     keys=[
         *(*keys.SIZES, keys.EvenHeads(), keys.FEED_FORWARD, keys.LAYER_NORM_EPSILON, keys.POOLING, keys.LABELS),
         *(Fixed("hidden_act", "gelu"), keys.BIDIRECTIONAL, TOKEN_TYPES),
+        keys.reranker_class("BertForSequenceClassification"),
     ],
     tensors=_tensors,
 )

@@ -92,6 +92,11 @@ def _v2_layer(config: Config, index: int) -> Entries:
     return [*parts.norms(config, parts.PRE_NORMS), *latent_attention(config), *mixture]
 
 
+def _as_v3(config: Config) -> Config:
+    dense = config["mlp_layer_types"].count("dense")
+    return config | {"first_k_dense_replace": dense, "head_dim": config["qk_rope_head_dim"]}
+
+
 DEEPSEEK_V3 = Family(
     "deepseek2",
     "deepseek_v3",
@@ -108,7 +113,7 @@ GLM_FLASH = DEEPSEEK_V3.derive(
     "glm4_moe_lite",
     "Glm4MoeLiteForCausalLM",
     if_file=lambda file: False,
-    simplified=lambda config: config | {"first_k_dense_replace": config["mlp_layer_types"].count("dense")},
+    simplified=_as_v3,
 )
 DEEPSEEK_V2 = DEEPSEEK_V3.derive(
     "deepseek2",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from quant_methods.families import keys, parts
 from quant_methods.families.keys import Key, Required, Rule
 from quant_methods.families.rope import Rope
-from quant_methods.families.spec import Config, Entries, Family, File, Keys
+from quant_methods.families.spec import Config, Entries, Family, File, Keys, without
 from quant_methods.families.vendors.meta import LLAMA, LLAMA_ROPE, llama_attention
 
 IS_ROTATED = "rope.scaling.finetuned"  # llama.cpp borrows this key
@@ -101,6 +101,7 @@ def _without_mamba(architecture: str, has_experts: bool) -> Family:
         architecture,
         "granitemoehybrid",
         "GraniteMoeHybridForCausalLM",
+        simplified=lambda config: without(config, "mamba_conv_bias", "mamba_proj_bias"),
         if_file=lambda file: file.has_key("ssm.inner_size"),
         if_config=lambda config: (
             set(config["layer_types"]) == {"full_attention"} and bool(config["num_local_experts"]) == has_experts

@@ -46,6 +46,7 @@ MODERN_BERT = Family(
             LocalRope(10_000.0),
         ),
         *(keys.POOLING, keys.LABELS, keys.BIDIRECTIONAL, SlidingLayers(3, full_first=True)),
+        keys.reranker_class("ModernBertForSequenceClassification"),
         keys.Choice("hidden_activation", "hidden_activation", ACTIVATIONS),
         keys.Choice("classifier.activation", "classifier_activation", ACTIVATIONS),
         keys.Choice("classifier.pooling_type", "classifier_pooling", {1: "mean", 2: "cls"}),

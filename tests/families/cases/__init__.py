@@ -16,6 +16,14 @@ NOT_IN_LLAMA_CPP = {
     "gemma3n": "it assumes the published sizes, as gemma3n-e2b has them",
     "bert-reranker": "the tests read no scores from it",
 }
+RERANKERS = {
+    "bert-reranker": "BertForSequenceClassification",
+    "modern-bert-reranker": "ModernBertForSequenceClassification",
+}
+NOT_WRITTEN_FROM_DENSE = {
+    **dict.fromkeys(("bert-roberta", "bert-xlm-roberta", "bert-reranker"), "qx does not shift RoBERTa's positions"),
+    "falcon-h1": "qx does not fold the multipliers into the weights",
+}
 # Where qx's class is another than the dense model's.
 LOADED_AS = {
     **dict.fromkeys(("bert-roberta", "bert-xlm-roberta", "bert-reranker"), "BertModel"),
