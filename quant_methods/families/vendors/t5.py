@@ -7,7 +7,7 @@ from functools import partial
 from quant_methods.checkpoint.contents import MAX_LAYERS
 from quant_methods.families import keys, parts
 from quant_methods.families.keys import Fixed, Key, Required, Rule
-from quant_methods.families.spec import Config, Entries, Family, File, Unused
+from quant_methods.families.spec import Config, Entries, Family, File, Unused, without
 
 
 def _read_kind(file: File, config: Config) -> Config:
@@ -99,5 +99,13 @@ T5 = Family(
     },
 )
 UMT5 = T5.derive("t5", "umt5", "UMT5ForConditionalGeneration", if_file=_is_umt5)
-T5_ENCODER = T5.derive("t5encoder", "t5", "T5EncoderModel", keys=ENCODER, tensors=_encoder, if_config=_is_encoder)
+T5_ENCODER = T5.derive(
+    "t5encoder",
+    "t5",
+    "T5EncoderModel",
+    keys=ENCODER,
+    tensors=_encoder,
+    if_config=_is_encoder,
+    simplified=lambda config: without(config, "is_encoder_decoder", "num_decoder_layers"),
+)
 UMT5_ENCODER = T5_ENCODER.derive("t5encoder", "umt5", "UMT5EncoderModel", if_file=_is_umt5, if_config=_is_encoder)
