@@ -11,7 +11,7 @@ TEXT = {
 }
 TOWER = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 4}
 COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.4], "image_std": [0.26862954, 0.25, 0.3]}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 
 
 def changed(case, text=None, vision=None, settings=None, **changes):

@@ -9,8 +9,12 @@ from PIL import Image
 
 from quant_methods.checkpoint import open_checkpoint
 from quant_methods.checkpoint.gguf import read_header
+from quant_methods.checkpoint.gguf.writing.model import write_plan
+from quant_methods.checkpoint.location import Location
 from quant_methods.formats import find_weights
-from qx import load_processor
+from qx import load_processor, load_tokenizer
+from qx.quantizing.gguf_source import plan_mmproj, plan_model
+from qx.quantizing.skeleton import Skeleton
 from tests.corpus import expected
 from tests.families import checks
 from tests.families.checks import qx
@@ -84,6 +88,15 @@ def check_writing(pair, folder):
     for key, value in source.metadata.items():
         if key.startswith("clip.") and "audio" not in key:
             assert written.metadata[key] == value or key.endswith(miscopied), key
+
+
+def check_writing_dense(pair, dense, folder):
+    """`dense` is the folder that the converter read."""
+    skeleton = Skeleton(open_checkpoint(dense), "cpu")
+    text = plan_model(skeleton, load_tokenizer(pair.file), None)
+    write_plan(text, folder / "dense.gguf")
+    write_plan(plan_mmproj(skeleton, text, Location(str(dense))), folder / "mmproj.gguf")
+    assert pair.error(pair.load(folder / "dense.gguf")) < 1e-4
 
 
 def check_generating(pair, folder, capsys):

@@ -1,18 +1,19 @@
 """Pairs of files that llama.cpp's converter wrote: the samples that QX_FAMILIES names, and tiny random models."""
 
-import os
-from pathlib import Path
-
 import pytest
 
 from qx import load_processor
 from tests.families import checks as text_checks
+from tests.families.conftest import FOLDERS
 from tests.images import checks
 from tests.images.cases import CASES
 from tests.images.converting import image_processor, pair_folder
 
-FOLDERS = [path.parent for path in sorted(Path(os.environ.get("QX_FAMILIES", "none")).absolute().glob("*/mmproj*"))]
-SAMPLES = [pytest.param(folder, id=folder.name, marks=pytest.mark.families) for folder in FOLDERS]
+SAMPLES = [
+    pytest.param(folder, id=folder.name, marks=pytest.mark.families)
+    for folder in FOLDERS
+    if any(folder.glob("mmproj*"))
+]
 WITH_PROCESSOR = [name for name, case in CASES.items() if case.image_processor]
 ROUND_TRIPS_IN_CI = ("ministral", "gemma4-with-audio")
 
@@ -82,3 +83,11 @@ def test_it_answers_about_two_pictures(pair, tmp_path, capsys):
 @pytest.mark.parametrize("pair", converted(CASES, ROUND_TRIPS_IN_CI), indirect=True)
 def test_the_dense_model_is_written_as_both_files(pair, tmp_path):
     checks.check_writing_dense(pair, pair.folder / "dense", tmp_path)
+
+
+@pytest.mark.slow
+def test_mistrals_pictures_become_rows_of_tokens():
+    processor = load_processor(pair_folder("ministral", CASES["ministral"]) / "tiny.gguf")
+    pictures = [checks.picture(24, 16), checks.picture(8, 16)]
+    ids = processor(text="a[IMG]b[IMG]", images=pictures)["input_ids"][0]
+    assert processor.decode(ids) == "a[IMG][IMG][IMG][IMG_BREAK][IMG][IMG][IMG][IMG_END]b[IMG][IMG_BREAK][IMG][IMG_END]"

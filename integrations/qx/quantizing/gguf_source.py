@@ -11,11 +11,14 @@ from typing import Any
 
 from quant_methods.checkpoint.contents import Checkpoint
 from quant_methods.checkpoint.gguf.writing.model import Plan, plan_gguf
+from quant_methods.checkpoint.gguf.writing.projector import plan_projector, text_model
+from quant_methods.checkpoint.gguf.writing.settings import simplified
 from quant_methods.checkpoint.location import Location
 from quant_methods.errors import CheckpointError
 from quant_methods.export import experts
 from quant_methods.export.views import Tensors
 from quant_methods.families.names import EXPERT_KEY, EXPERT_PROJECTIONS, POOLER
+from quant_methods.families.projectors import has_projector, projector_of_config
 from quant_methods.families.spec import Family
 from quant_methods.families.storage import storage_of
 from quant_methods.families.table import require_family
@@ -37,19 +40,32 @@ def plan_model(
     changed: Tensors | None = None,
     like: Container[str] | None = None,
 ) -> Plan:
-    """The file of a language model, with dense tensors. `changed` replaces parameters, by their names in the model."""
-    config = skeleton.model.config.to_dict() | {"architectures": [type(skeleton.model).__name__]}
-    family = require_family(config)
-    config = family.simplified(config)
-    checkpoint = Checkpoint(config, {}, _table_tensors(skeleton, family, changed or {}), generation_config)
+    """The file of a language model, with dense tensors. `changed` replaces parameters, by their names in the model.
+
+    Of an image model it is the language model's file, and `plan_mmproj` gives the other.
+    """
+    whole = skeleton.model.config.to_dict() | {"architectures": [type(skeleton.model).__name__]}
+    projector = projector_of_config(whole)
+    family = require_family(projector.text_config(whole) if projector else whole)
+    checkpoint = text_model(Checkpoint(whole, {}, _table_tensors(skeleton, family, changed or {}), generation_config))
+    checkpoint = dataclasses.replace(checkpoint, config=simplified(family, checkpoint.config))
     if tokenizer is None:
         plan = plan_gguf(checkpoint, like=like)
     else:
         with tempfile.TemporaryDirectory() as folder:
             tokenizer.save_pretrained(folder)
             plan = plan_gguf(checkpoint, Location(folder), like)
-    _check_unread_settings(config, plan.config)
+    _check_unread_settings(checkpoint.config, plan.config)
+    if projector:
+        for tensor in plan.tensors:
+            tensor.sources[:] = map(projector.module_name, tensor.sources)
     return plan
+
+
+def plan_mmproj(skeleton: Skeleton, text: Plan, location: Location) -> Plan | None:
+    """The projector's file, with dense tensors, if the model has one. `location` is where its processor is saved."""
+    config = skeleton.model.config.to_dict()
+    return plan_projector(Checkpoint(config, {}, skeleton.tensors), text, location) if has_projector(config) else None
 
 
 def _table_tensors(skeleton: Skeleton, family: Family, changed: Tensors) -> Tensors:

@@ -19,6 +19,7 @@ from quant_methods.checkpoint.location import HUB_OPTIONS, Location
 from quant_methods.checkpoint.opening import preview_checkpoint, read_config
 from quant_methods.errors import CheckpointError
 from quant_methods.families.projectors import projector_of_config
+from qx.transformers.pixtral import PixtralProcessor
 from qx.transformers.tokenizer import load_tokenizer
 
 OTHER_MEDIA = ("video_processor", "feature_extractor")
@@ -141,7 +142,9 @@ def _empty_processor(name: str) -> ProcessorMixin:
 
 
 def _for_images(name: str, stated: dict[str, Any]) -> ProcessorMixin:
-    own = getattr(transformers, name)
+    own = (
+        PixtralProcessor if name == "PixtralProcessor" and not find_spec("torchvision") else getattr(transformers, name)
+    )
     left_out = [part for part in own.get_attributes() if part in OTHER_MEDIA]
     if not left_out:
         return own(**_accepted(own, stated))

@@ -135,6 +135,12 @@ def _with_image_attention(text: Config) -> Config:
     return text | {"use_bidirectional_attention": None if text["hidden_size_per_layer_input"] else "vision"}
 
 
+def _without_image_attention(text: Config) -> Config:
+    """The unified kind's config also lacks the parts that its class cannot have."""
+    plain = {"hidden_size_per_layer_input": 0, "enable_moe_block": False} | text
+    return {key: value for key, value in plain.items() if (key, value) != ("use_bidirectional_attention", "vision")}
+
+
 GEMMA4_ROLES = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
 GEMMA4_KEYS = (tower.Unread("vision.image_size", 224), Key(tower.EPSILON, "rms_norm_eps", float))
 GEMMA4 = Projector(
@@ -157,8 +163,10 @@ GEMMA4 = Projector(
         "boa_token_id": "<|audio>",
         "eoa_token_index": "<audio|>",
     },
-    tokenizer_roles=GEMMA4_ROLES,
+    # The processor asks for those of sound even where there is none.
+    tokenizer_roles=GEMMA4_ROLES | {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"},
     nest=_with_image_attention,
+    unnest=_without_image_attention,
     type_key="vision.projector_type",
 )
 

@@ -69,13 +69,19 @@ def _with_sections(text: Config, **more: bool) -> Config:
 
 def _without_sections(text: Config) -> Config:
     rope = {key: value for key, value in text["rope_parameters"].items() if not key.startswith("mrope_")}
-    return text | {"rope_parameters": rope, "mrope_section": text["rope_parameters"]["mrope_section"]}
+    idle = () if text.get("use_sliding_window") else ("max_window_layers",)  # whose default differs in the plain class
+    kept = {key: value for key, value in text.items() if key not in idle}
+    return kept | {"rope_parameters": rope, "mrope_section": text["rope_parameters"]["mrope_section"]}
 
 
 def _read_mlp_width(file: File, config: Config) -> Config:
     """Files of Qwen2-VL, and old ones of Qwen2.5-VL, have another number in the key."""
     file.integer(tower.FEED_FORWARD.gguf, 0, minimum=0)
     return {"intermediate_size": file.shape("v.blk.0.ffn_up.weight")[0]}
+
+
+def _mlp_width(config: Config) -> int:
+    return config["hidden_size"] * config["mlp_ratio"] if "mlp_ratio" in config else config["intermediate_size"]
 
 
 def _read_mlp_ratio(file: File, config: Config) -> Config:
@@ -101,7 +107,7 @@ def _qwen2_tensors(config: Config, mlp_names: tuple[str, ...], norm_bias: bool) 
         *parts.norms(config, NORMS, norm_bias),
         *parts.fused(projections, module="attn.qkv", in_model=True),
         *tower.square(config, {"attn_out": "attn.proj"}, bias=True),
-        *parts.mlp(config, names=mlp_names, bias=True),
+        *parts.mlp(config, inner=_mlp_width(config), names=mlp_names, bias=True),
     ]
     return [
         _patches(config, "visual"),
@@ -111,7 +117,11 @@ def _qwen2_tensors(config: Config, mlp_names: tuple[str, ...], norm_bias: bool) 
     ]
 
 
-QWEN2_KEYS = (*_keys(4), tower.Unread("vision.image_size", 560), Rule(_read_mlp_width, tower.FEED_FORWARD.write))
+QWEN2_KEYS = (
+    *_keys(4),
+    tower.Unread("vision.image_size", 560),
+    Rule(_read_mlp_width, lambda config: {tower.FEED_FORWARD.gguf: _mlp_width(config)}),
+)
 RENAMES = {"num_hidden_layers": "depth", "num_attention_heads": "num_heads"}
 QWEN2_VL = Projector(
     "qwen2vl_merger",
