@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from quant_methods.families.keys import head_size, key_head_count
 from quant_methods.families.spec import Config, Entries, Fused, Shape, Tensor
@@ -72,7 +72,8 @@ def label_head(config: Config, module: str) -> Entries:
     ]
 
 
-class Decoder(NamedTuple):
+@dataclass(frozen=True)
+class Decoder:
     """All the tensors of a language model: an embedding, its layers, a norm and a head."""
 
     layer: Layer

@@ -107,7 +107,9 @@ def check_training(sample, folder):
     model = sample.load()
     head = model.get_output_embeddings()
     names = [
-        name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
     ]
     # PEFT refuses Mamba's `out_proj`, and some models multiply by a router's or `dt_proj`'s weight themselves.
     names = [name for name in names if not name.endswith(("mamba.out_proj", "mixer.out_proj", "dt_proj", "router"))]

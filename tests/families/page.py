@@ -16,8 +16,8 @@ transformers, or are refused by name. `make test-models` checks that on every la
 
 ## GGUF
 
-qx reads and writes {count} architectures. Each is tested on a tiny file from llama.cpp's converter, whose float32 output
-must match that of the dense model to a relative error of 1e-4. [Images](images.md) lists the projectors, and
+qx reads and writes {count} architectures. Each is tested on a tiny file from llama.cpp's converter, whose float32
+output must match that of the dense model to a relative error of 1e-4. [Images](images.md) lists the projectors, and
 [Adding a family](adding-a-family.md) shows how to add a row. This page is made from the family table.
 
 | `general.architecture` | Loads as |
@@ -30,7 +30,7 @@ must match that of the dense model to a relative error of 1e-4. [Images](images.
 |---|---|
 | `deci` | Every layer must have the same sizes. The pruned Llama-Nemotron models do not, and are refused. |
 | `gemma-embedding` | A file that holds sentence-transformers' dense layers (`dense_2`, `dense_3`) is refused. |
-| `falcon-h1`, RoBERTa as `bert` | Files load and are written back, but `qx quantize` cannot make one from the dense model. |
+| `falcon-h1`, RoBERTa as `bert` | `qx quantize` cannot make such a file from the dense model. |
 | `mpt` | Only the form that transformers has loads: ALiBi, and no biases. |
 | `mistral4` | transformers lists this class under `AutoModelForImageTextToText`, not `AutoModelForCausalLM`. |
 | `deci`, `internlm2`, `minicpm` | They are written back as `llama` or `granite`, which compute the same. |

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from quant_methods.families import keys, parts
 from quant_methods.families.keys import Fixed, Key, Required
 from quant_methods.families.rope import Rope
@@ -34,7 +36,8 @@ BLOOM = Family(
         FOURFOLD_MLP,
         Fixed("apply_residual_connection_post_layernorm", False),
     ],
-    tensors=GPT2_TENSORS._replace(
+    tensors=replace(
+        GPT2_TENSORS,
         layer=_bloom_layer,
         embedding="transformer.word_embeddings",
         extra=lambda config: parts.norms(config, {"token_embd_norm": "transformer.word_embeddings_layernorm"}, True),
@@ -62,7 +65,7 @@ STARCODER = GPT2.derive(
         *(*keys.SIZES, keys.EvenHeads(grouped=True), keys.FEED_FORWARD, EPSILON, Required(keys.KEY_HEADS, 1)),
         *(Fixed("multi_query", True), Fixed("activation_function", TANH_GELU), Fixed("scale_attn_weights", True)),
     ],
-    tensors=GPT2_TENSORS._replace(layer=_starcoder_layer),
+    tensors=replace(GPT2_TENSORS, layer=_starcoder_layer),
     simplified=lambda config: config | {"intermediate_size": inner_width(config)},
 )
 

@@ -88,5 +88,5 @@ GEMMA3N = Family(
         Rule(_read_sizes, _write_sizes),
     ],
     tensors=parts.Decoder(_layer, extra=_streams_and_inputs),
-    ignores_lora=("altup_router",),
+    ignores_lora=("per_layer_model_proj", "altup_router", "altup_proj", "altup_unembd_proj"),
 )

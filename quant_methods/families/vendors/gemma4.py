@@ -195,5 +195,6 @@ GEMMA4 = Family(
     ],
     tensors=parts.Decoder(_layer, extra=layer_inputs),
     renames={"num_experts_per_tok": "top_k_experts"},
+    ignores_lora=("per_layer_model_proj", "ffn_down_exps"),
     simplified=_without_idle_sizes,
 )

@@ -29,7 +29,7 @@ def _mixer(config: Config, index: int) -> Entries:
 
 def _layer(config: Config, index: int) -> Entries:
     entries = [*parts.norms(config, {"attn_norm": "operator_norm", "ffn_norm": "ffn_norm"}), *_mixer(config, index)]
-    if index < config.get("num_dense_layers", config["num_hidden_layers"]):
+    if "num_dense_layers" not in config or index < config["num_dense_layers"]:
         return [*entries, *parts.mlp(config, "feed_forward", names=("w1", "w3", "w2"))]
     choice_bias = "feed_forward.expert_bias" if config["use_expert_bias"] else ""
     return [

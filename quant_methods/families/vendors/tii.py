@@ -82,7 +82,8 @@ FALCON_H1 = Family(
     "falcon_h1",
     "FalconH1ForCausalLM",
     keys=[
-        *(*keys.DECODER, Rope(), keys.ATTENTION_BIAS, keys.MLP_BIAS, *keys.MAMBA2, *FOLDED),
+        *(*keys.DECODER, Rope(), keys.ATTENTION_BIAS, keys.MLP_BIAS, *keys.MAMBA2),
+        *FOLDED,
         *(Key("ssm.inner_size", "mamba_d_ssm"), Bias("projectors_bias", "ssm_out")),
         *(Has("mamba_rms_norm", "ssm_norm.weight"), Fixed("mamba_norm_before_gate", False)),
     ],
