@@ -22,7 +22,7 @@ from quant_methods.errors import CheckpointError
 from quant_methods.export.adapter import Adapter, Lora, read_adapter
 from quant_methods.export.architecture import text_config
 from quant_methods.export.merging import expert_of, halves_of
-from quant_methods.families.names import EXPERT_STACKS, common_name
+from quant_methods.families.names import EMBEDDINGS, EXPERT_STACKS, HEADS, common_name, leaf
 from quant_methods.families.spec import Config, Entry, Fused, Shape, Tensor
 from quant_methods.families.storage import storage_of
 from quant_methods.families.table import require_family
@@ -77,9 +77,13 @@ def write_gguf_adapter(path: str | Path, out: Path, base: str | Path | None = No
 
 def _by_matrix(adapter: Adapter, config: Config) -> Iterator[Lora]:
     """With a LoRA on stacked experts as one for each expert and projection."""
-    for name in adapter.replacements:
-        if not name.endswith(".base_layer.weight"):  # PEFT saves an adapted embedding beside its LoRA
-            raise CheckpointError(f"{adapter.source} replaces {name}, and a llama.cpp LoRA cannot. {MERGE_INSTEAD}")
+    # PEFT saves the base's embedding and head, unchanged, beside a LoRA on either.
+    ends = (*EMBEDDINGS, *HEADS)
+    saved = ends if any(leaf(lora.module) in ends for lora in adapter.loras) else ()
+    replaced = [name for name in adapter.replacements if leaf(name.removesuffix(".weight")) not in saved]
+    replaced += [*adapter.copies, *adapter.token_rows]
+    if replaced:
+        raise CheckpointError(f"{adapter.source} replaces {replaced[0]}, and a llama.cpp LoRA cannot. {MERGE_INSTEAD}")
     interleaved = storage_of(config).interleaved_gate
     for lora in adapter.loras:
         extra = lora.magnitude or lora.bias

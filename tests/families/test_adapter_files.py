@@ -4,7 +4,6 @@ import peft
 import pytest
 import torch
 
-from quant_methods.families.table import require_family
 from qx.cli import main
 from tests.corpus import corpus_folder, relative_error
 from tests.families import checks
@@ -25,8 +24,10 @@ def adapt_sample(sample, folder):
     """All the linear layers that both PEFT and llama.cpp can adapt."""
     model = sample.load()
     skipped = ("lm_head", "mamba.out_proj", "mixer.out_proj", "router")
-    if require_family(model.config.to_dict()).ignores_lora:
+    if model.config.model_type in ("deepseek_v3", "nemotron_h"):
         skipped += ("q_proj", "_a_proj", "_b_proj", "_with_mqa", "latent_proj")
+    if model.config.model_type == "gemma4_text":
+        skipped += ("per_layer_model_projection", "down_proj")
     linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     targets = [name for name in linears if not name.endswith(skipped)]
     adapted = adapt(model, folder / "adapter", targets, use_rslora=True, rank_pattern={"up_proj": 2})
@@ -57,7 +58,10 @@ def test_llama_cpp_applies_all_of_it(sample, tmp_path):
     assert relative_error(found, sample.in_llama_cpp(tmp_path / "merged.gguf")) < 2e-3  # its GELU is a float16 table
 
 
-@pytest.mark.parametrize(("name", "targets"), [("llama", ["embed_tokens", "k_proj", "lm_head"]), ("gpt2", ["c_attn"])])
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [("llama", ["embed_tokens", "k_proj", "lm_head"]), ("gpt2", ["c_attn"]), ("mixtral", ["q_proj", "w1", "w2"])],
+)
 def test_embeddings_heads_and_conv1d_survive(name, targets, tmp_path):
     wanted = logits(adapt(load(files.model_file(name)), tmp_path / "adapter", targets), IDS % 300)
     checks.qx("convert", tmp_path / "adapter", tmp_path / "adapter.gguf", "--format", "gguf")

@@ -91,7 +91,8 @@ def _as_peft_folder(path: Path, model: Any) -> Iterator[str]:
     if path.is_dir():
         yield str(path)
         return
-    config, tensors = read_gguf_adapter(path, model.config.to_dict())
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    config, tensors = read_gguf_adapter(path, base.config.to_dict(), dict(base.named_modules()))
     with TemporaryDirectory() as folder:
         write_json(Path(folder, ADAPTER_CONFIG), config | {"base_model_name_or_path": model.name_or_path})
         save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, f"{folder}/adapter_model.safetensors")

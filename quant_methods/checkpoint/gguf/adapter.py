@@ -7,7 +7,7 @@ axis for stacked experts. An embedding of [tokens, width] has `lora_a` [tokens, 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from quant_methods.checkpoint.gguf.config import read_architecture
 from quant_methods.checkpoint.gguf.header import Header, TensorInfo, read_header
 from quant_methods.errors import CheckpointError
 from quant_methods.families.projectors import projector_of_config
+from quant_methods.families.names import common_name, is_expert
 from quant_methods.families.spec import Entries, Entry, Fused, Shape, Tensor
 from quant_methods.families.storage import storage_of
 from quant_methods.families.table import families, require_family
@@ -29,8 +30,14 @@ Pair = tuple["torch.Tensor", "torch.Tensor"]  # A and B
 EMBEDDINGS = ("token_embd.weight", "position_embd.weight")
 
 
-def read_gguf_adapter(path: str | Path, base_config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """What adapter_config.json and adapter_model.safetensors would hold, given the base model's config.json."""
+def read_gguf_adapter(
+    path: str | Path, base_config: dict[str, Any], modules: Iterable[str] = ()
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """What adapter_config.json and adapter_model.safetensors would hold, given the base model's config.json.
+
+    `modules` are the loaded model's, which may have other names for an expert's projections than the family table.
+    """
+    spellings = {common_name(module): module for module in modules if is_expert(module)}
     header = read_header(path)
     projector = projector_of_config(base_config)
     base_config = projector.text_config(base_config) if projector else base_config
@@ -45,6 +52,7 @@ def read_gguf_adapter(path: str | Path, base_config: dict[str, Any]) -> tuple[di
     for entry in entries:
         for own_name, a, b in _read_entry(header, entry, alpha):
             module = projector.module_name(own_name) if projector else own_name
+            module = spellings.get(common_name(module), module)
             ranks[module] = b.shape[1]
             is_embedding = isinstance(entry, Tensor) and entry.gguf in EMBEDDINGS
             names = ("lora_embedding_A", "lora_embedding_B") if is_embedding else ("lora_A.weight", "lora_B.weight")
