@@ -45,9 +45,22 @@ class Runs:
         return runs.view(np.uint8).reshape(len(blocks), -1)
 
     def put(self, blocks: Array, values: Array) -> None:
-        slices = (values >> self.shift) & ((1 << self.width) - 1)
-        in_order = slices.reshape(-1, 8 // self.width, self.run).swapaxes(1, 2).reshape(len(blocks), -1)
-        blocks[:, self.start : self.start + self.count] = pack_stream(in_order, self.width)
+        packed = self._packed(np.ascontiguousarray(values, np.uint8)).reshape(len(blocks), -1)
+        blocks[:, self.start : self.start + self.count].view(f"V{self.count}")[:] = packed.view(f"V{self.count}")
+
+    def _packed(self, values: Array) -> Array:
+        if self.width == 8:
+            return values
+        if self.run == 1:
+            return pack_stream((values >> self.shift) & ((1 << self.width) - 1), self.width)
+        runs = values.reshape(-1).view(f"V{self.run}").reshape(-1, 8 // self.width)
+        mask = 0x01010101 * ((1 << self.width) - 1) << self.shift
+        words = np.zeros(len(runs) * self.run // 4, np.uint32)
+        for index in range(8 // self.width):
+            distance = index * self.width - self.shift
+            moved = runs[:, index].copy().view(np.uint32) & mask
+            words |= moved << distance if distance >= 0 else moved >> -distance
+        return words.view(np.uint8)
 
 
 class Picks:

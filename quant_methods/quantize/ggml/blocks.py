@@ -59,14 +59,16 @@ class BlockFormat:
     def pack(self, codes: Array, grids: Array) -> Array:
         """uint8 [rows, bytes]."""
         stored_codes = (self.levels[:, None] == self.stored_levels).argmax(1).astype(np.uint8)
-        units = grids[:, :: self.block // self.group, :2]
-        if not (np.abs(units) <= np.finfo(np.float32 if self.has_power_scale else np.float16).max).all():
+        units = grids[:, :: self.block // self.group]
+        if not np.abs(grids).max() <= np.finfo(np.float32 if self.has_power_scale else np.float16).max:
             raise OverflowError(f"too large for the scales of {self.name.upper()}")
         fields = {"codes": stored_codes[codes] if self.has_power_scale else codes + stored_codes[0]}
         if self.has_power_scale:
             fields["scales"] = (units[..., 0].view(np.uint32) >> 23).astype(np.uint8)
         else:
-            fields["scales"], fields["minimums"] = units[..., 0].astype(np.float16), units[..., 1].astype(np.float16)
+            fields["scales"] = units[..., 0].astype(np.float16)
+        if self.has_minimum:
+            fields["minimums"] = units[..., 1].astype(np.float16)
         if self.block > self.group:
             fields["subscales"] = (grids[..., 2] - self.sub_low).astype(np.uint8)
             fields["subminimums"] = grids[..., 3].astype(np.uint8)

@@ -37,11 +37,17 @@ class _RecordedCall(Call):
 
 def observe(walk: Walk, position: int, layout: Layout) -> tuple[Call, Hessians]:
     """Runs a filled block once, and leaves its results for the next."""
+    tensors = layout.stages.get(walk.visits[position], [])
+    readers = (layer for tensor in tensors for layer in layout.readers(tensor) if layer)
+    return observe_layers(walk, position, {layout.names[layer]: layer for layer in readers}, layout.head)
+
+
+def observe_layers(
+    walk: Walk, position: int, layers: dict[str, nn.Module], head: nn.Module | None
+) -> tuple[Call, Hessians]:
     root, call = walk.visits[position], walk.call(position)
-    if root is layout.head:
+    if root is head:
         return call, {root: input_hessian(call)}
-    readers = (layer for tensor in layout.stages.get(root, []) for layer in layout.readers(tensor) if layer)
-    layers = {layout.names[layer]: layer for layer in readers}
     recording = _RecordedCall(call.forward, call.batches)
     hessians = gather_hessians(layers, recording, _CappedHessian)
     walk.results.append(recording.recorded)
