@@ -10,7 +10,7 @@ from torch import Tensor
 from quant_methods.quantize.ggml.blocks import FORMATS
 
 # Both are added to the diagonal. A share of its mean would let a few loud inputs drown all the others.
-OWN_DAMPING = 0.02  # of each entry
+OWN_DAMPING = 0.05  # of each entry
 COMMON_DAMPING = 0.02  # of the median entry
 
 
