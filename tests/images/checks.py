@@ -79,6 +79,11 @@ def check_writing(pair, folder):
     qx("convert", folder / "saved", folder / "again.gguf", "--format", "gguf")
     assert pair.error(pair.load(folder / "again.gguf")) < 1e-4
     written, source = read_header(folder / "mmproj-again.gguf"), read_header(pair.mmproj)
+    if "mm.patch_merger.weight" in written.tensors:  # llama.cpp needs this row, which its converter may leave out
+        model = pair.load()
+        row = model.get_input_embeddings()(torch.tensor([model.config.image_break_token_id]))[0]
+        assert torch.equal(written.tensors.pop("v.token_embd.img_break").stored().read(), row)
+        source.tensors.pop("v.token_embd.img_break", None)
     assert written.tensors.keys() == {name for name in source.tensors if not name.startswith(("a.", "mm.a."))}
     for name, info in written.tensors.items():
         ours, theirs = info.stored().read(), source.tensors[name].stored().read()

@@ -15,6 +15,8 @@ SAMPLES = [
     if any(folder.glob("mmproj*"))
 ]
 WITH_PROCESSOR = [name for name, case in CASES.items() if case.image_processor]
+# The other amplifies rounding so much that stock transformers is 38% off in bfloat16 too.
+STEADY = [name for name in CASES if name != "gemma4-experts"]
 ROUND_TRIPS_IN_CI = ("ministral", "gemma4-with-audio")
 
 
@@ -50,7 +52,7 @@ def test_the_processor_gives_the_originals_pixels(name):
     assert inputs["pixel_values"].equal(image_processor(CASES[name])(images, return_tensors="pt")["pixel_values"])
 
 
-@round_trip
+@pytest.mark.parametrize("pair", [*SAMPLES, *converted(STEADY, ROUND_TRIPS_IN_CI)], indirect=True)
 def test_it_runs_in_bfloat16(pair):
     text_checks.check_default_dtype(pair)
 

@@ -64,7 +64,8 @@ def test_the_processor_is_the_originals():
 
 def test_it_describes_a_picture_as_the_dense_model_does(tmp_path, capsys):
     red_circle().save(tmp_path / "circle.png")
-    qx("generate", converted(), "--image", tmp_path / "circle.png", "--prompt", PROMPT, "--max-new-tokens", TOKENS)
+    options = ("--prompt", PROMPT, "--max-new-tokens", TOKENS, "--dtype", "float32")  # the dense model's too
+    qx("generate", converted(), "--image", tmp_path / "circle.png", *options)
     answer = capsys.readouterr().out.strip()
 
     processor = AutoProcessor.from_pretrained(original())

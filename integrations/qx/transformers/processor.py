@@ -14,6 +14,7 @@ from transformers.processing_utils import ProcessorMixin
 from quant_methods.checkpoint import find_checkpoint
 from quant_methods.checkpoint.documents import read_json
 from quant_methods.checkpoint.gguf.mmproj import find_mmproj
+from quant_methods.checkpoint.gguf.vocabulary import ORIGIN
 from quant_methods.checkpoint.handover import tokenizer_folder
 from quant_methods.checkpoint.location import HUB_OPTIONS, Location
 from quant_methods.checkpoint.opening import preview_checkpoint, read_config
@@ -65,7 +66,10 @@ def processor_from_config(
     roles = {"extra_special_tokens": dict(projector.tokenizer_roles)} if projector.tokenizer_roles else {}
     tokenizer = load_tokenizer(location, gguf_file=gguf_file, **roles | for_text)
     parts = {"image_processor": image_class(**images | for_images), "tokenizer": tokenizer}
-    return _for_images(stated.pop("processor_class"), {"chat_template": tokenizer.chat_template} | stated | parts)
+    processor = _for_images(stated.pop("processor_class"), {"chat_template": tokenizer.chat_template} | stated | parts)
+    if gguf_file:  # placeholders that were just added have no embedding, and are left out of a file again
+        tokenizer.init_kwargs[ORIGIN]["token_count"] = len(tokenizer)
+    return processor
 
 
 def _image_processor_class(name: str) -> Any:
