@@ -93,18 +93,18 @@ def _rotated(hessian: Tensor, damping: float, suh: Tensor) -> Tensor:
 
 
 @cache
-def _ring_order() -> Tensor:
+def ring_order() -> Tensor:
     """Where each position of a ring lies in a tile [16 inputs, 16 outputs]."""
     return torch.arange(RING).view(2, 4, 2, 2, 8).permute(4, 1, 3, 0, 2).flatten()
 
 
 def _to_rings(matrix: Tensor) -> Tensor:
     tiles = matrix.unflatten(1, (-1, TILE)).unflatten(0, (-1, TILE)).transpose(1, 2)
-    return tiles.reshape(-1, RING)[:, _ring_order()]
+    return tiles.reshape(-1, RING)[:, ring_order()]
 
 
 def _to_strip(rings: Tensor) -> Tensor:
-    return rings[:, _ring_order().argsort()].view(-1, TILE, TILE).transpose(0, 1).flatten(1)
+    return rings[:, ring_order().argsort()].view(-1, TILE, TILE).transpose(0, 1).flatten(1)
 
 
 def _search_gain(matrix: Tensor, factor: Tensor | None, bits: int, codebook: str) -> float:

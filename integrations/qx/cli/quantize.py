@@ -9,6 +9,8 @@ from dataclasses import fields
 from datetime import timedelta
 from pathlib import Path
 
+from quant_methods.checkpoint.opening import find_checkpoint, preview_checkpoint
+from quant_methods.checkpoint.settings import Settings
 from quant_methods.quantize.ggml.mixes import MIXES
 from quant_methods.quantize.layer import LayerReport
 from quant_methods.quantize.recipe import FORMATS, Recipe
@@ -16,12 +18,18 @@ from quant_methods.weights.matrices import CODEBOOKS
 from qx.cli.arguments import add_model_arguments, add_output_arguments, byte_count, positive_integer
 from qx.cli.terminal import one_line, size
 
+GRID_OPTIONS = ("bits", "type", "size", "imatrix", "head_bits", "group_size", "sym", "codebook")
+QUANTIZING_AGAIN = (
+    "rounding a quantized model afresh can erase a small update, and nothing checks for that. "
+    "With --adapter alone, the model keeps its format and the result is measured"
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add_output_arguments(parser)
     add = parser.add_argument
-    add("--format", choices=FORMATS, required=True, type=str.lower)
+    add("--format", choices=FORMATS, type=str.lower, help="with --adapter, the default is the model's own")
     add("--bits", metavar="B", type=float, help="EXL3: any average from 1 to 8; GPTQ: 2, 3, 4, 8; AWQ: 4 (default: 4)")
     add("--type", metavar="T", help=f"GGUF: {', '.join(MIXES)}")
     add(
@@ -38,7 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rows", metavar="N", type=positive_integer, help="of calibration tokens (default: by the model's width)")
     add("--row-length", metavar="N", type=positive_integer, help=f"(default: {Recipe.row_length} tokens)")
     add("--seed", type=int, help="(default: 0)")
-    add("--adapter", metavar="PATH", help="a PEFT LoRA, or a llama.cpp LoRA file, to merge first")
+    add(
+        "--adapter",
+        metavar="PATH",
+        help="a PEFT LoRA, or a llama.cpp LoRA file, to merge. With no type or bits, on the model's own grids",
+    )
+    add("--wider", metavar="T", help="in such a merge, for the adapted tensors: a GGUF type such as Q8_0, or bits")
+    add("--min-kept", metavar="F", type=float, help="such a merge fails if it keeps a smaller share (default: 0.9)")
     add("--device", metavar="D", default="cpu", help="where to calibrate (default: cpu)")
 
 
@@ -63,7 +77,56 @@ class _Log:
             print(f"{done / total:4.0%}, {left} left  {text}".rstrip(), file=sys.stderr)
 
 
+def _stored_formats(args: argparse.Namespace) -> tuple[str, ...]:
+    """The names that --format has for the model's own. A dense one has none."""
+    location, gguf_file = find_checkpoint(args.model, args.gguf_file, revision=args.revision)
+    if gguf_file:
+        return ("gguf",)
+    settings = Settings(preview_checkpoint(location, None).quantization)
+    layout = settings.get("format", "")
+    return (settings.method, layout, f"{settings.method}-{layout}") if settings.values else ()
+
+
+def _is_merge(args: argparse.Namespace) -> bool:
+    if not args.adapter:
+        return False
+    stored = _stored_formats(args)
+    asks_for_grids = args.act_order or any(getattr(args, name) is not None for name in GRID_OPTIONS)
+    if not asks_for_grids and (args.format is None or args.format in stored):
+        return True
+    if stored and args.format:
+        print(f"qx: warning: {QUANTIZING_AGAIN}", file=sys.stderr)
+    return False
+
+
+def _merge(args: argparse.Namespace) -> None:
+    from transformers.utils.logging import disable_progress_bar
+
+    from qx.quantizing import merge
+
+    disable_progress_bar()
+    names = ("wider", "min_kept", "method", "calibration", "rows", "row_length", "seed", "device", "gguf_file")
+    options = {name: getattr(args, name) for name in (*names, "revision", "force", "max_shard_size")}
+    given = {name: value for name, value in options.items() if value is not None}
+    result = merge(args.model, args.out, args.adapter, progress=_Log(), **given)
+    print(f"wrote {one_line(args.out)}: {len(result.layers)} tensors merged, {size(_size_of(args.out))}")
+    print(f"kept {result.kept:.1%} of the update")
+    if found := result.perplexities:
+        gain = "no clear gain on this text" if found.gain_kept is None else f"{found.gain_kept:.1%} of the gain kept"
+        print(f"perplexity: base {found.base:.2f}, adapted {found.adapted:.2f}, merged {found.merged:.2f} ({gain})")
+
+
+def _size_of(out: Path) -> int:
+    return sum(path.stat().st_size for path in (out.glob("model*.safetensors") if out.is_dir() else [out]))
+
+
 def run(args: argparse.Namespace) -> None:
+    if _is_merge(args):
+        return _merge(args)
+    if args.format is None:
+        raise ValueError("--format is needed, unless --adapter is merged into a model that keeps its own")
+    if args.wider is not None or args.min_kept is not None:
+        raise ValueError("--wider and --min-kept apply to merging --adapter with no type or bits")
     recipe = Recipe(**{f.name: value for f in fields(Recipe) if (value := getattr(args, f.name)) is not None})
 
     from transformers.utils.logging import disable_progress_bar
@@ -73,10 +136,8 @@ def run(args: argparse.Namespace) -> None:
     disable_progress_bar()
     options = ("calibration", "imatrix", "adapter", "device", "gguf_file", "revision", "force", "max_shard_size")
     reports = quantize(args.model, args.out, recipe, progress=_Log(), **{name: getattr(args, name) for name in options})
-    files = [args.out] if recipe.format == "gguf" else args.out.glob("model*.safetensors")
-    nbytes = sum(path.stat().st_size for path in files)
     layers = f"{len(reports)} layers in " if reports else ""
-    print(f"wrote {one_line(args.out)}: {layers}{recipe.type or recipe.format}, {size(nbytes)}")
+    print(f"wrote {one_line(args.out)}: {layers}{recipe.type or recipe.format}, {size(_size_of(args.out))}")
     if worst := max(reports, key=lambda report: report.error, default=None):
         print(f"largest error: {worst.error:.2%}, in {one_line(worst.name)}")
     if noted := [report for report in reports if report.note]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -75,14 +75,22 @@ def rows_from_file(path: Path, tokenizer: Any, count: int, length: int, seed: in
 
 
 def sample_rows(
-    model: Any, tokenizer: Any, count: int, length: int, seed: int, report: Callable[[int, int], None]
+    model: Any,
+    tokenizer: Any,
+    count: int,
+    length: int,
+    seed: int,
+    report: Callable[[int, int], None],
+    opening: Sequence[int] = (),
 ) -> Tensor:
-    """Text that the model writes at temperature 1, each row from a random token, so that their subjects differ."""
+    """Text that the model writes at temperature 1, each row from a random token, so that their subjects differ.
+
+    `opening` comes before that token, in place of the tokenizer's own start.
+    """
     generator = torch.Generator().manual_seed(seed)
     vocabulary = min(len(tokenizer), model.config.get_text_config().vocab_size)
-    starts = [
-        [*_prefix(tokenizer), token] for token in torch.randint(vocabulary, (count,), generator=generator).tolist()
-    ]
+    opening = opening or _prefix(tokenizer)
+    starts = [[*opening, token] for token in torch.randint(vocabulary, (count,), generator=generator).tolist()]
     done = 0
 
     def draw(so_far: Tensor, scores: Tensor) -> Tensor:

@@ -80,6 +80,7 @@ class Header:
     path: File
     metadata: Metadata
     tensors: dict[str, TensorInfo]
+    metadata_end: int = 0  # where the last value ends in `path`
 
 
 def read_header(path: str | Path, find_split: Callable[[str], Path | None] | None = None) -> Header:
@@ -146,7 +147,7 @@ def join_splits(given: Header, read_parts: Callable[[list[str]], Iterable[Header
             break
     if len(tensors) != total:
         raise given.metadata.error("split.tensors.count", f"the splits hold {len(tensors)} tensors")
-    return Header(first.path, first.metadata, tensors)
+    return Header(first.path, first.metadata, tensors, first.metadata_end)
 
 
 class _Parser:
@@ -170,7 +171,7 @@ class _Parser:
         for index in range(self.count("metadata keys", MAX_KEYS)):
             key = self.name("key", index, values)
             values[key] = self.value(self.scalar("I"))
-        metadata = Metadata(self.path, values)
+        metadata, metadata_end = Metadata(self.path, values), self.position
         entries: dict[str, tuple[int, tuple[int, ...], int]] = {}
         for index in range(tensor_count):
             name = self.name("tensor", index, entries)
@@ -185,7 +186,7 @@ class _Parser:
             for name, (kind, shape, offset) in entries.items()
         }
         self.check_placement(tensors, start, alignment)
-        return Header(self.path, metadata, tensors)
+        return Header(self.path, metadata, tensors, metadata_end)
 
     def tensor_entry(self) -> tuple[int, tuple[int, ...], int]:
         rank = self.scalar("I")

@@ -24,19 +24,24 @@ def write_container(file: BinaryIO, metadata: Mapping[str, Any], tensors: list[O
     file.write(b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(metadata)))
     for key, value in metadata.items():
         file.write(_string(key) + _value(value))
+    write_tensors(file, tensors)
+
+
+def write_tensors(file: BinaryIO, tensors: list[Outgoing], alignment: int = DEFAULT_ALIGNMENT) -> None:
+    """All that follows the metadata."""
     offset = 0
     for info, _ in tensors:
         rank = len(info.shape)
         file.write(_string(info.name) + struct.pack(f"<I{rank}QIQ", rank, *info.shape[::-1], info.type, offset))
-        offset += info.nbytes + -info.nbytes % DEFAULT_ALIGNMENT
-    _align(file)
+        offset += info.nbytes + -info.nbytes % alignment
+    _align(file, alignment)
     for _, chunks in tensors:
         file.writelines(chunks)
-        _align(file)
+        _align(file, alignment)
 
 
-def _align(file: BinaryIO) -> None:
-    file.write(bytes(-file.tell() % DEFAULT_ALIGNMENT))
+def _align(file: BinaryIO, alignment: int) -> None:
+    file.write(bytes(-file.tell() % alignment))
 
 
 def _string(text: str) -> bytes:

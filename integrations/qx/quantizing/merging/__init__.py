@@ -1,0 +1,1 @@
+"""Merges an adapter into a quantized checkpoint, which keeps its format."""
