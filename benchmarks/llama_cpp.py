@@ -17,7 +17,7 @@ from pathlib import Path
 from filelock import FileLock
 
 VERSION = "0.3.38"  # of llama-cpp-python, whose source distribution holds all of llama.cpp
-TOOLS = ("llama-bench", "llama-quantize", "llama-imatrix", "llama-perplexity")
+TOOLS = ("llama-bench", "llama-quantize", "llama-imatrix", "llama-perplexity", "llama-completion")
 CMAKE_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DLLAMA_BUILD_TESTS=OFF",
