@@ -72,7 +72,7 @@ def source_tensors(model: Any, origins: Origins) -> tuple[dict[str, torch.Tensor
     tensors |= save_weights(packed)
     for key in [key for key in state if key.endswith(".packed")]:  # tied when loaded, and never stored
         name, data = key.removesuffix(".packed"), state.pop(key)
-        if f"{name}.weight" not in tied:
+        if tied.isdisjoint((key, f"{name}.weight")):  # ties given as patterns match the packed keys
             tensors[f"{name}.weight"] = ops.dequantize(data, model.get_submodule(name).layout, model.dtype)
 
     reverting: Any = SimpleNamespace(_weight_conversions=origins.converters, config=model.config)
