@@ -36,7 +36,8 @@ def encode_text(tokenizer: Any, args: argparse.Namespace) -> dict[str, torch.Ten
 def encode_with_images(processor: Any, args: argparse.Namespace, images: list[Image]) -> Any:
     """The pictures come before the text, unless a prompt without a template marks their places itself."""
     prompt = _prompt(args)
-    content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": prompt}]
+    content: list[dict[str, Any]] = [{"type": "image", "image": image} for image in images]
+    content.append({"type": "text", "text": prompt})
     mark = str(getattr(processor, "image_token", ""))
     inputs = _in_template(processor, args, content)
     if inputs is None:

@@ -27,10 +27,11 @@ class PixtralProcessor(ProcessorMixin):
         self.image_token, self.image_break_token, self.image_end_token = image_token, image_break_token, image_end_token
         self.image_token_id = tokenizer.convert_tokens_to_ids(image_token)
 
-    def __call__(self, images: Any = None, text: Any = None, **kwargs: Any) -> BatchFeature:  # type: ignore[override]
+    def __call__(self, images: Any = None, text: Any = None, **kwargs: Any) -> BatchFeature:
         if kwargs.pop("videos", None) is not None or kwargs.pop("audio", None) is not None:
             raise ValueError("this processor takes text and images, and no video or sound")
-        options = self._merge_kwargs(ProcessingKwargs, tokenizer_init_kwargs=self.tokenizer.init_kwargs, **kwargs)
+        known: Any = ProcessingKwargs
+        options = self._merge_kwargs(known, tokenizer_init_kwargs=self.tokenizer.init_kwargs, **kwargs)
         side = self.patch_size * self.spatial_merge_size
         data: dict[str, Any] = {}
         if images is not None:

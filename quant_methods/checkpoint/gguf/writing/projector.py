@@ -82,7 +82,7 @@ def _processor_settings(location: Location | None) -> Config:
         saved |= read_json(path)
     if location and (path := location.find("processor_config.json")):
         saved |= read_json(path).get("image_processor") or {}
-    size = saved.get("size") if isinstance(saved.get("size"), dict) else {}
+    size = saved["size"] if isinstance(saved.get("size"), dict) else {}
     found = {name: saved.get(name) for name in STATISTICS} | {"longest_edge": size.get("longest_edge")}
     found["min_pixels"] = saved.get("min_pixels") or size.get("shortest_edge")
     found["max_pixels"] = saved.get("max_pixels") or size.get("longest_edge")
