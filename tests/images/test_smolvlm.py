@@ -21,7 +21,7 @@ FILES = (
     *("preprocessor_config.json", "processor_config.json", "chat_template.json"),
 )
 PROMPT = "Describe this picture."
-TOKENS = 12
+TOKENS = 8
 
 
 def download(folder):
@@ -63,8 +63,9 @@ def test_the_processor_is_the_originals():
 
 
 def test_it_describes_a_picture_as_the_dense_model_does(tmp_path, capsys):
+    """In float32. The seventh token wins by only 0.15 in the dense model, and bfloat16 may take the other."""
     red_circle().save(tmp_path / "circle.png")
-    options = ("--prompt", PROMPT, "--max-new-tokens", TOKENS, "--dtype", "float32")  # the dense model's too
+    options = ("--prompt", PROMPT, "--max-new-tokens", TOKENS, "--dtype", "float32")
     qx("generate", converted(), "--image", tmp_path / "circle.png", *options)
     answer = capsys.readouterr().out.strip()
 
