@@ -61,10 +61,16 @@ class Placement:
 
     @engine_seams("transformers")
     def __init__(
-        self, model: Any, checkpoint: Checkpoint, settings: QxConfig, key_mapping: dict[str, str] | None
+        self,
+        model: Any,
+        checkpoint: Checkpoint,
+        settings: QxConfig,
+        key_mapping: dict[str, str] | None,
+        ignore_mismatched_sizes: bool = False,
     ) -> None:
         self.model, self.exact, self.quantization = model, settings.exact, checkpoint.quantization
         self.names = Names(model, key_mapping)
+        self.ignore_mismatched_sizes = ignore_mismatched_sizes
         self.dtype = torch.get_default_dtype()
         self.dtype_sources = {dtype: DtypeSource(dtype) for dtype in (self.dtype, torch.float32)}
         self.kept_in_float32 = [re.compile(glob.replace("*", ".*")) for glob in model._get_dtype_plan(self.dtype)]
@@ -236,13 +242,13 @@ class Placement:
         wanted = self.model.state_dict(keep_vars=True)
         self.shapes = {key: tuple(value.shape) for key, value in wanted.items() if not key.endswith(".packed")}
         heads = tuple(f"{name}." for name in omissions.task_heads(self.model))
+        resized = self._drop_resized(heads) if self.ignore_mismatched_sizes else []
         converted = {name: targets for name in self.dense if (targets := self.names.converted(name))}
         plain = {name: keyed for name, keyed in self.dense.items() if name not in converted}
         used = set()
         for name, shape in self.shapes.items():
             if name.startswith(heads) and name in plain and plain[name].tensor.shape != shape:
-                # Other labels: transformers refuses them, or starts anew under `ignore_mismatched_sizes`.
-                used.add(name)
+                used.add(name)  # made for other labels: transformers' error tells of `ignore_mismatched_sizes`
                 self.state_dict[name] = LazyTensor(plain[name].tensor.read, plain[name].tensor.shape)
             elif runs := self._dense_runs(name, shape, plain):
                 used |= {run.source for run in runs}
@@ -252,7 +258,7 @@ class Placement:
                         raise CheckpointError(f"{plain[source].tensor} has the wrong shape: expected {list(expected)}")
                 self.origins.dense[name] = [Piece(plain[source], *rows) for source, *rows in runs]
                 self.state_dict[name] = LazyTensor(partial(read_dense, self.origins.dense[name]), shape)
-        filled = {*self.state_dict, *chain(*self.batches.values(), *converted.values())}
+        filled = {*self.state_dict, *resized, *chain(*self.batches.values(), *converted.values())}
         self._require_filled(wanted, filled, heads if self.has_new_task else ())
         for name, keyed in self.dense.items():
             if name in converted:
@@ -260,6 +266,14 @@ class Placement:
                 self.state_dict[name] = LazyTensor(keyed.tensor.read, keyed.tensor.shape)
             elif name not in used:
                 self._set_aside(name, keyed)
+
+    def _drop_resized(self, heads: tuple[str, ...]) -> list[str]:
+        """Leave out a task head's tensors that were made for other labels. transformers then initialises them."""
+        stored = [name for name in self.shapes if name.startswith(heads) and name in self.dense]
+        resized = [name for name in stored if self.dense[name].tensor.shape != self.shapes[name]]
+        for name in resized:
+            del self.dense[name]
+        return resized
 
     def _dense_runs(self, name: str, shape: tuple[int, ...], plain: dict[str, Keyed]) -> list[Piece[str]]:
         module, _, suffix = name.rpartition(".")

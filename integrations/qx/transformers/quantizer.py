@@ -41,6 +41,7 @@ class Load:
     name: str
     key_mapping: dict[str, str] | None
     is_parallel: bool
+    ignore_mismatched_sizes: bool = False
     state_dict: dict[str, Any] = field(default_factory=dict)  # transformers holds it, and reads it once it is filled
 
 
@@ -72,7 +73,9 @@ class QxQuantizer(HfQuantizer):
         model.name_or_path = model.config.name_or_path = load.name
         # The model is being built under `torch.device("meta")`, which slows each call. Readers need real tensors.
         with torch._C.DisableTorchFunction(), collector_paused():
-            self._placement = Placement(model, load.checkpoint, self.quantization_config, load.key_mapping)
+            self._placement = Placement(
+                model, load.checkpoint, self.quantization_config, load.key_mapping, load.ignore_mismatched_sizes
+            )
         load.state_dict.update(self._placement.state_dict)
         self._placement.state_dict = load.state_dict
         self.origins, self.quantization_config.source = self._placement.origins, self._placement.quantization
