@@ -182,6 +182,15 @@ def test_an_adapter_of_the_language_model_merges_into_the_pair(name, tmp_path):
     assert pair.error(pair.load_stock(tmp_path / "out"), model(ids).logits.detach()) < 1e-4
 
 
+def test_an_adapter_of_the_language_model_is_never_dropped_in_silence(pair, tmp_path, capsys):
+    model = AutoModelForCausalLM.from_pretrained(pair.file, dtype=torch.float32)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path)
+    picture().save(tmp_path / "a.png")
+    assert qx("generate", pair.file, "--image", tmp_path / "a.png", "--prompt", "ab", "--adapter", tmp_path) == 1
+    assert "has no place" in capsys.readouterr().err
+
+
 def test_generate_says_what_is_wrong(pair, alone, capsys):
     image, text = alone.with_name("a.png"), alone.with_name("a.txt")
     picture().save(image)
