@@ -144,6 +144,7 @@ class Family:
     unused: tuple[str, ...] = ()  # how the names of keys and tensors start that change no result
     ignores_lora: tuple[str, ...] = ()  # stems of the matrices that llama.cpp multiplies without adapters
     # Turns a config from transformers, under the common names, into the equivalent one that reading would give.
+    # It may be applied to its own result.
     simplified: Callable[[Config], Config] = lambda config: config
     # If set, safetensors checkpoints whose config states these sizes are compared with `tensors` too.
     checks_safetensors_with: tuple[str, ...] | None = None

@@ -138,7 +138,8 @@ def check_writing(sample, folder):
     assert sample.error(sample.load(again)) < 1e-4
     written, source = read_header(again).tensors, read_header(sample.file).tensors
     for name in written.keys() & source.keys():
-        if source[name].is_packed:
+        is_filler = not written[name].is_packed and not written[name].stored().read().any()  # see spec.Unused
+        if source[name].is_packed and not is_filler:
             assert torch.equal(written[name].stored().read().flatten(), source[name].stored().read().flatten()), name
 
 

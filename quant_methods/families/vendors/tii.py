@@ -24,8 +24,8 @@ def _in_one_form(config: Config) -> Config:
     is_new = config["new_decoder_architecture"]
     heads = 1 if config["multi_query"] and not is_new else config["num_key_value_heads"]
     norms = (config.get("num_ln_in_parallel_attn") or 2) if is_new else 1
-    form = {"num_key_value_heads": heads, "num_ln_in_parallel_attn": norms}
-    return without(config, "new_decoder_architecture", "multi_query", "num_kv_heads") | form
+    kind = {"new_decoder_architecture": norms == 2 or heads > 1, "multi_query": True}
+    return config | kind | {"num_key_value_heads": heads, "num_kv_heads": heads, "num_ln_in_parallel_attn": norms}
 
 
 def _falcon_layer(config: Config, index: int) -> Entries:
