@@ -54,6 +54,14 @@ def test_a_new_head_is_initialised_reported_and_saved(task, path, tmp_path):
     assert relative_error(logits(opened(auto_class, tmp_path)), logits(model)) < 1e-6
 
 
+def test_a_question_answerer_finds_its_base_under_another_name(tmp_path):
+    auto_class, path = transformers.AutoModelForQuestionAnswering, ARCHITECTURES / "qwen3.gguf"
+    model = opened(auto_class, path)
+    assert relative_error(model.base_model(IDS)[0], load(path).model(IDS)[0]) < 1e-6
+    model.save_pretrained(tmp_path)
+    assert relative_error(opened(auto_class, tmp_path)(IDS).start_logits, model(IDS).start_logits) < 1e-6
+
+
 def test_a_hole_stays_an_error(tmp_path):
     auto_class = AutoModelForSequenceClassification
     with pytest.raises(CheckpointError, match=r"lacks model\.norm\.weight"):

@@ -64,6 +64,7 @@ class Names:
             projection = self.respelled.get(expert["projection"], expert["projection"])
             renamed = f"{expert['experts']}.{expert['index']}.{projection}.{expert['kind']}"
         candidates = [renamed, renamed.removeprefix(self.prefix), self.prefix + renamed, key]
+        candidates.append(self.prefix + renamed.removeprefix("model."))  # a question answerer calls its base otherwise
         return min(candidates, key=self._distance)
 
     def _distance(self, key: str) -> int:
