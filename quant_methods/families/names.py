@@ -26,7 +26,7 @@ MIXTRAL_NAMES = {**dict(zip(NUMBERED_PROJECTIONS, EXPERT_PROJECTIONS, strict=Tru
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": EXPERT_PROJECTIONS[:2]}
 FUSIONS = (*FUSED.items(), ("gate_up_proj", NUMBERED_PROJECTIONS[:2]))
 
-_WRAPPERS = ("base_model", "model", "transformer", "language_model", "base_layer")
+_WRAPPERS = ("base_model", "model", "transformer", "language_model", "text_model", "base_layer")
 
 
 def is_router(module: str) -> bool:

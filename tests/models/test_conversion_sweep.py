@@ -1,6 +1,7 @@
 """`qx quantize` and `qx dequantize` are right for every type of the installed transformers, or refuse it by name."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from transformers.pytorch_utils import Conv1D
@@ -11,12 +12,13 @@ from quant_methods.families.storage import STORAGE, storage_of
 from qx.transformers.experts import is_stacked, split
 from qx.transformers.meta import fitting_model
 from tests.models.conversions import Conversions
-from tests.models.tiny import Tiny, every_type
+from tests.models.tiny import every_type
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore::UserWarning")]
 
-TYPES = every_type()
-TYPES["gemma3n_text"] = Tiny("gemma3n_text", overrides=TYPES["gemma3n_text"].overrides | {"intermediate_size": 192})
+# The first has Hessians of a gigabyte. The second's attention is so sharp that it amplifies rounding tenfold.
+OVERRIDES = {"gemma3n_text": {"intermediate_size": 192}, "granitemoeshared": {"attention_multiplier": 0.2}}
+TYPES = {name: replace(tiny, overrides=tiny.overrides | OVERRIDES.get(name, {})) for name, tiny in every_type().items()}
 # The limits that the manual states. Any other error is a fault.
 REFUSALS = (
     r"cannot yet run \w+'s experts packed",

@@ -10,8 +10,10 @@ import transformers
 
 from quant_methods.errors import CheckpointError
 from qx.quantizing import Recipe, quantize
-from tests.cli.support import edited_copy, read_tensors
-from tests.corpus import corpus_folder, relative_error
+from tests.cli.support import edited_copy, qx, read_tensors
+from tests.corpus import about, corpus_folder, expected, relative_error
+from tests.images.cases import CASES
+from tests.images.converting import pair_folder
 from tests.models import checks
 from tests.models.conversions import ROWS, Conversions, dequantize, usual_error
 from tests.models.tiny import FAMILIES, IDS, Tiny
@@ -199,6 +201,18 @@ def test_no_calibration_text_is_needed_and_towers_stay_dense(name, warning, tmp_
     tower = {key: tensor for key, tensor in read_tensors(conversions.dense).items() if "visual" in key}
     written = read_tensors(tmp_path / "out")
     torch.testing.assert_close({key: written[key] for key in tower}, tower, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_gguf_model_keeps_its_projector(tmp_path):
+    folder = pair_folder("ministral", CASES["ministral"])
+    facts, values = about(folder), expected(folder)
+    options = ["--format", "gptq", "--bits", "8", "--rows", "2", "--row-length", "8"]
+    assert qx("quantize", folder / facts["gguf_file"], tmp_path / "out", *options) == 0
+    model = checks.packed(Tiny("", facts["auto_class"]), tmp_path / "out")
+    assert (
+        usual_error(model(**{name: values[name] for name in facts["inputs"]}).logits.detach(), values["logits"]) < 0.06
+    )
 
 
 def test_a_layer_that_the_format_has_no_room_for_stays_dense(tmp_path, caplog):

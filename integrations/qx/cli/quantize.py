@@ -16,6 +16,7 @@ from quant_methods.quantize.layer import LayerReport
 from quant_methods.quantize.recipe import FORMATS, Recipe
 from quant_methods.weights.matrices import CODEBOOKS
 from qx.cli.arguments import add_model_arguments, add_output_arguments, byte_count, positive_integer
+from qx.cli.mmproj import add_mmproj_arguments, chosen_mmproj
 from qx.cli.terminal import one_line, size
 
 GRID_OPTIONS = ("bits", "type", "size", "imatrix", "head_bits", "group_size", "sym", "codebook")
@@ -27,6 +28,7 @@ QUANTIZING_AGAIN = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
+    add_mmproj_arguments(parser)
     add_output_arguments(parser)
     add = parser.add_argument
     add("--format", choices=FORMATS, type=str.lower, help="with --adapter, the default is the model's own")
@@ -135,7 +137,12 @@ def run(args: argparse.Namespace) -> None:
 
     disable_progress_bar()
     options = ("calibration", "imatrix", "adapter", "device", "gguf_file", "revision", "force", "max_shard_size")
-    reports = quantize(args.model, args.out, recipe, progress=_Log(), **{name: getattr(args, name) for name in options})
+    settings = {name: getattr(args, name) for name in options}
+    if recipe.format != "gguf" or args.mmproj:
+        settings["mmproj_file"] = chosen_mmproj(
+            args, *find_checkpoint(args.model, args.gguf_file, revision=args.revision)
+        )
+    reports = quantize(args.model, args.out, recipe, progress=_Log(), **settings)
     layers = f"{len(reports)} layers in " if reports else ""
     print(f"wrote {one_line(args.out)}: {layers}{recipe.type or recipe.format}, {size(_size_of(args.out))}")
     if worst := max(reports, key=lambda report: report.error, default=None):

@@ -42,6 +42,7 @@ def quantize(
     adapter: str | Path | None = None,
     device: str = "cpu",
     gguf_file: str | None = None,
+    mmproj_file: str | None = None,
     revision: str | None = None,
     force: bool = False,
     max_shard_size: int = MAX_SHARD_SIZE,
@@ -51,7 +52,7 @@ def quantize(
 
     `calibration` is a text file or token ids [rows, length]; by default the model writes its own text. For GGUF,
     llama.cpp's `imatrix` may take its place. `adapter` is merged first. `progress` is told the stage, its work done
-    and in all, and each layer as it is finished.
+    and in all, and each layer as it is finished. `mmproj_file` is a GGUF model's projector, to keep with it.
     """
     if recipe.algorithm == "rtn" and calibration is not None:
         raise ValueError("the method rtn takes no calibration text")
@@ -59,6 +60,8 @@ def quantize(
         if isinstance(path, str | Path) and str(path) != "-":
             Path(path).stat()
     if recipe.format == "gguf":
+        if mmproj_file:
+            raise ValueError("mmproj_file does not apply to gguf, which keeps the projector in a file of its own")
         check_request(Path(out), recipe, calibration, imatrix, force)
         source = Source(model, gguf_file, revision, adapter, device, dtype="float32")
         return quantize_gguf(source, Path(out), recipe, calibration, Path(imatrix) if imatrix else None, progress)
@@ -66,7 +69,7 @@ def quantize(
         raise ValueError(f"imatrix does not apply to {recipe.format}")
     if recipe.format == "exl3":
         load_kernel()
-    source = Source(model, gguf_file, revision, adapter, device, keep_unused=True)
+    source = Source(model, gguf_file, revision, adapter, device, keep_unused=True, mmproj_file=mmproj_file)
     job = _Job(source.skeleton, recipe, progress)
     calibrates = recipe.algorithm != "rtn" and job.skeleton.reads_text
     if recipe.algorithm != "rtn" and not calibrates:
@@ -78,7 +81,7 @@ def quantize(
     with CheckpointWriter(
         out,
         sources=[location.require(gguf_file or "config.json").parent, *([lora.source] if lora else [])],
-        job=settings | asdict(recipe),
+        job=settings | {"mmproj": mmproj_file} | asdict(recipe),
         nbytes=job.estimate_size(),
         force=force,
         max_shard_size=max_shard_size,

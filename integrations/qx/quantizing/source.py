@@ -48,13 +48,15 @@ class Source:
         device: str,
         dtype: str | None = None,
         keep_unused: bool = False,
+        mmproj_file: str | None = None,
     ) -> None:
         self.location, self.gguf_file = find_checkpoint(model, gguf_file, revision=revision)
-        config = preview_checkpoint(self.location, self.gguf_file).config  # refuse what can be, before any download
-        config_class(config)
+        self.mmproj_file = mmproj_file
+        config = preview_checkpoint(self.location, self.gguf_file, mmproj_file=mmproj_file).config
+        config_class(config)  # refuse what can be, before any download
         adapter = adapter_to_merge(self.location, self.gguf_file, adapter)
         self.lora = read_adapter(adapter, config) if adapter else None
-        self.stored = open_checkpoint(self.location, self.gguf_file)
+        self.stored = open_checkpoint(self.location, self.gguf_file, mmproj_file=mmproj_file)
         self.dense = dense_checkpoint(self.stored, dtype, self.lora, device, keep_unused=keep_unused)
         self.skeleton = Skeleton(self.dense, device)
 
@@ -76,7 +78,7 @@ class Source:
     def check_weights(self) -> None:
         """First, so that a fault in the last block does not surface hours later."""
         for key, tensor in self.skeleton.tensors.items():
-            if tensor.dtype in FLOAT_DTYPES:
+            if tensor.dtype in FLOAT_DTYPES and tensor.shape:  # a scalar may be an open bound
                 for rows in row_runs(tensor):
                     require_finite(tensor.read(rows), key)
 
@@ -123,6 +125,8 @@ class Calibration:
 
         dtype = torch.float32 if skeleton.model.num_parameters() < LARGEST_IN_FLOAT32 else "auto"
         options = {"gguf_file": source.gguf_file, "dtype": dtype, "device_map": skeleton.device}
+        if source.mmproj_file:
+            options["mmproj_file"] = source.mmproj_file
         author = type(skeleton.model).from_pretrained(source.location, quantization_config=QxConfig(), **options)
         return sample_rows(author, source.tokenizer, self._count, self._length, self._seed, on_token)
 
