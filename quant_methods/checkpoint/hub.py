@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -16,6 +17,8 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 
 from quant_methods.checkpoint.remote import RemoteFile
 from quant_methods.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -83,12 +86,25 @@ class Repository:
         if self.is_offline:
             return self.list_cached_files()
         if self._names is None:
-            with self._asking_for("the list of its files"):
-                self._names = hub.list_repo_files(self.name, revision=self.commit, token=self._token)
+            try:
+                with self._asking_for("the list of its files"):
+                    self._names = hub.list_repo_files(self.name, revision=self.commit, token=self._token)
+            except ConnectionError as error:
+                if not self._runs_without_network(error):
+                    raise
+                logger.warning("qx: warning: no connection to the Hub, so only cached files of %s are used", self.name)
+                self.is_offline = True
+                return self.list_cached_files()
         return self._names
 
     def list_cached_files(self) -> list[str]:
         return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()]
+
+    def _runs_without_network(self, error: ConnectionError) -> bool:
+        """A machine that has the weights, and cannot even connect, is offline. A Hub that is slow or fails is not."""
+        cannot_connect = type(error.__cause__).__name__ == "ConnectError"  # of whichever httpx huggingface_hub uses
+        has_weights = any(name.endswith((".safetensors", ".gguf")) for name in self.list_cached_files())
+        return cannot_connect and has_weights and not self._force
 
     def _resolve(self, revision: str | None) -> str:
         options: dict[str, Any] = {"revision": revision, "cache_dir": self._cache, "token": self._token}
@@ -118,7 +134,7 @@ class Repository:
 
     def _download(self, name: str) -> Path | None:
         # Otherwise a file that the list lacks is asked for too, so that the cache knows of that in the next outage.
-        if self._is_list_cached and self._lacks(name):
+        if self._lacks(name) and (self._is_list_cached or self.is_offline):
             return None
         options: dict[str, Any] = {"revision": self.commit, "cache_dir": self._cache, "token": self._token}
         try:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quant_methods.checkpoint.documents import read_json
+from quant_methods.checkpoint.gguf_names import weight_files
 from quant_methods.checkpoint.settings import SIDE_FILES
 from quant_methods.errors import CheckpointError
 
@@ -19,6 +20,7 @@ _SETTINGS = (
     *("generation_config.json", "processor_config.json"),
     *("preprocessor_config.json", "video_preprocessor_config.json"),
 )
+_PICKLES = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?")
 
 
 def model_files(folder: Path) -> list[Path]:
@@ -31,6 +33,19 @@ def model_files(folder: Path) -> list[Path]:
     usual = rf"({'|'.join(map(re.escape, stems))})(-\d+-of-\d+)?\.safetensors"
     weights = [path for path in present if path.name in listed or re.fullmatch(usual, path.name)]
     return _files([*weights, *indexes, *configs])
+
+
+def likely_weights(folder: Path) -> list[Path]:
+    """Weights that `model_files` does not vouch for: pickled ones, or the only ones, under a name of their own."""
+    if not (folder / "config.json").is_file():
+        return []
+    names = sorted(path.name for path in _files(list(folder.iterdir())))
+    found = list(filter(_PICKLES.fullmatch, names))
+    if not found and not any(path.suffix == ".safetensors" for path in model_files(folder)):
+        own = weight_files(names, ".safetensors") + weight_files(names, ".safetensors.index.json")
+        stems = {re.sub(r"(-\d+-of-\d+)?\.safetensors.*", "", name) for name in own}
+        found = own if len(stems) == 1 else []
+    return [folder / name for name in found]
 
 
 def companion_files(folder: Path) -> list[Path]:

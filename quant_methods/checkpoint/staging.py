@@ -22,7 +22,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from quant_methods.checkpoint.ownership import companion_files, model_files
+from quant_methods.checkpoint.ownership import companion_files, likely_weights, model_files
 
 logger = logging.getLogger(__name__)
 
@@ -112,10 +112,12 @@ class Stage:
             shutil.rmtree(self._moving)
 
     def _make_room(self) -> None:
-        companions = companion_files(self.out)
+        companions, doubtful = companion_files(self.out), likely_weights(self.out)
         stale = [*model_files(self.out), *([] if self._keeps_companions.exists() else companions)]
         for path in [self.out / "config.json", self.out / RECEIPT, *stale]:
             path.unlink(missing_ok=True)
+        for path in doubtful:
+            _set_aside(path, "some tools would read it in place of the new weights")
         for path in _files_under(self._ready):
             target = self.out / path.relative_to(self._ready)
             if target.is_file() and target not in companions and not filecmp.cmp(path, target, shallow=False):

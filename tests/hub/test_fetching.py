@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors.torch import save
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
@@ -208,3 +209,25 @@ def test_inspect_finds_a_truncated_upload(hub, capsys):
     files = files_in(GPTQ)
     assert qx("inspect", hub.push(files | {"model.safetensors": files["model.safetensors"][:-1]})) == 1
     assert "someone/model/model.safetensors is truncated" in error_line(capsys)
+
+
+@pytest.mark.parametrize("tag", ["", ":Q8_0"])
+def test_a_cache_that_others_filled_serves_a_machine_with_no_network(hub, tag, caplog):
+    files = {"m-Q8_0.gguf": model_file("llama").read_bytes()} if tag else files_in(GPTQ)
+    name, local = hub.push(files), model_file("llama") if tag else GPTQ
+    for file in files:
+        hf_hub_download(name, file)
+    hub.shutdown()
+    hub.server_close()
+    assert torch.equal(logits(packed(name + tag)), logits(packed(local)))
+    assert load_tokenizer(name + tag).get_vocab() == load_tokenizer(local).get_vocab()
+    assert "only cached files of someone/model" in caplog.text
+
+
+def test_no_network_is_the_cause_if_the_weights_are_not_cached(hub):
+    name = hub.push(files_in(GPTQ))
+    hf_hub_download(name, "config.json")
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(ConnectionError, match="did not serve"):
+        open_checkpoint(name)

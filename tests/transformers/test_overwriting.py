@@ -123,3 +123,17 @@ def test_a_stop_at_any_step_leaves_one_checkpoint_or_says_where_it_is(tmp_path, 
         assert not (folder / "qx.partial").exists()
         assert saved_tensors(folder)["model.norm.weight"].float().equal(new.model.norm.weight)
     assert step > 8
+
+
+def test_old_weights_under_other_names_are_set_aside(folder):
+    wanted = {key: tensor.clone() for key, tensor in saved_tensors(folder).items()}
+    (folder / "model.safetensors").rename(folder / "gptq-4bit.safetensors")
+    model = load(folder, torch.bfloat16)
+    model.save_pretrained(folder)
+    for name in "pytorch_model.bin", "backup.safetensors":
+        (folder / name).write_text("old")
+    model.save_pretrained(folder)
+    (folder / "backup.safetensors").unlink()  # the user's, which stays
+    assert not (folder / "pytorch_model.bin").exists()
+    assert {path.name for path in folder.glob("*.old")} == {"gptq-4bit.safetensors.old", "pytorch_model.bin.old"}
+    assert_same_bits(saved_tensors(folder), wanted)

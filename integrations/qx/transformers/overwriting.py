@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 
 from quant_methods.checkpoint.documents import read_json
 from quant_methods.checkpoint.location import Location
-from quant_methods.checkpoint.ownership import model_files
+from quant_methods.checkpoint.ownership import likely_weights, model_files
 from quant_methods.checkpoint.settings import SIDE_FILES, read_quantization
 from quant_methods.checkpoint.shards import read_header
 from quant_methods.checkpoint.staging import Stage, refuse_full_disk
@@ -107,7 +107,7 @@ def _keep_quantization_files(out: Path, files: Path) -> None:
 
 def _publish(stage: Stage, saved: Origins | None) -> None:
     """Models read the bits that their dtype rounded away from their source when they save, so tell them of the move."""
-    old_files = {path.resolve() for path in model_files(stage.out)}
+    old_files = {path.resolve() for path in (*model_files(stage.out), *likely_weights(stage.out))}
     new = {key: tensor for path in stage.files.glob("*.safetensors") for key, tensor in read_header(path).items()}
     moves = [
         (origins, _moved(origins, new, stage.out, is_saved=origins is saved))
