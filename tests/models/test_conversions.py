@@ -209,7 +209,7 @@ def test_a_gguf_model_keeps_its_projector(tmp_path):
     facts, values = about(folder), expected(folder)
     options = ["--format", "gptq", "--bits", "8", "--rows", "2", "--row-length", "8"]
     assert qx("quantize", folder / facts["gguf_file"], tmp_path / "out", *options) == 0
-    model = checks.packed(Tiny("", facts["auto_class"]), tmp_path / "out")
+    model = checks.packed(FAMILIES["mistral3"], tmp_path / "out")
     assert (
         usual_error(model(**{name: values[name] for name in facts["inputs"]}).logits.detach(), values["logits"]) < 0.06
     )
