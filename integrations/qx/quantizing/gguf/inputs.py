@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 from quant_methods.quantize.hessian import Hessian
@@ -12,17 +13,29 @@ from qx.quantizing.calibration import Call, Result, Walk, gather_hessians, input
 from qx.quantizing.gguf.layout import Layout
 
 LOUDEST_TOKEN = 5.0  # times the median
+SINK_SHARE = 0.1  # the first token counts as much as this share of all tokens
 
 Hessians = dict[nn.Module | None, Hessian]
 
 
-class _CappedHessian(Hessian):
-    """An attention sink can be a thousand times as loud as other tokens, and matters nothing like that much more."""
+class _SinkHessian(Hessian):
+    """Gives attention sinks their due.
+
+    A sink can be a thousand times as loud as other tokens, and matters nothing like that much more. But all tokens read
+    its value, so it matters far more than any one of them. It is the first token, and much the same in every row.
+    """
 
     def add(self, inputs: Tensor) -> None:
         norms = inputs.norm(dim=-1, keepdim=True)
-        limit = LOUDEST_TOKEN * norms.median()
-        super().add(inputs * (limit / norms).clamp(max=1) if 0 < limit < norms.max() else inputs)
+        usual = norms.median()
+        if 0 < LOUDEST_TOKEN * usual < norms.max():
+            inputs = inputs * (LOUDEST_TOKEN * usual / norms).clamp(max=1)
+        if inputs.dim() != 3:  # the tokens of an expert
+            return super().add(inputs)
+        sink = inputs[:, 0].mean(0, keepdim=True)
+        sink *= (usual / sink.norm()).nan_to_num(1, 1).clamp(min=1) * (SINK_SHARE * norms.numel()) ** 0.5
+        super().add(torch.cat([inputs.flatten(0, 1), sink]))
+        self.tokens -= 1
 
 
 @dataclass
@@ -49,6 +62,6 @@ def observe_layers(
     if root is head:
         return call, {root: input_hessian(call)}
     recording = _RecordedCall(call.forward, call.batches)
-    hessians = gather_hessians(layers, recording, _CappedHessian)
+    hessians = gather_hessians(layers, recording, _SinkHessian)
     walk.results.append(recording.recorded)
     return call, {layers[name]: hessian for name, hessian in hessians.items()}
