@@ -64,7 +64,8 @@ def quantize(
             raise ValueError("mmproj_file does not apply to gguf, which keeps the projector in a file of its own")
         check_request(Path(out), recipe, calibration, imatrix, force)
         source = Source(model, gguf_file, revision, adapter, device, dtype="float32")
-        return quantize_gguf(source, Path(out), recipe, calibration, Path(imatrix) if imatrix else None, progress)
+        importance = None if imatrix is None else Path(imatrix)
+        return quantize_gguf(source, Path(out), recipe, calibration, importance, force, progress)
     if imatrix is not None:
         raise ValueError(f"imatrix does not apply to {recipe.format}")
     if recipe.format == "exl3":

@@ -11,6 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from quant_methods.checkpoint.gguf import read_header
+from quant_methods.checkpoint.gguf.writing.container import Outgoing
+from quant_methods.checkpoint.gguf.writing.files import gguf_paths
+from quant_methods.checkpoint.gguf.writing.model import Plan, write_plan
+from quant_methods.checkpoint.gguf.writing.planned import Planned
 from quant_methods.quantize.ggml.blocks import FORMATS
 from quant_methods.quantize.ggml.encoding import load_kernel
 from quant_methods.quantize.ggml.imatrix import read_imatrix
@@ -23,7 +27,8 @@ from qx.quantizing.gguf.inputs import Hessians, observe
 from qx.quantizing.gguf.layout import Layout
 from qx.quantizing.gguf.sizing import Sizer, file_size
 from qx.quantizing.gguf.staging import Staging, check_output
-from qx.quantizing.gguf.tensors import Encoder
+from qx.quantizing.gguf.tensors import Encoder, float_chunks
+from qx.quantizing.gguf_source import plan_mmproj
 from qx.quantizing.source import Calibration, Progress, Source, save_whole
 
 
@@ -48,10 +53,15 @@ def quantize_gguf(
     recipe: Recipe,
     text: str | Path | Tensor | None,
     imatrix: Path | None,
+    force: bool,
     progress: Progress,
 ) -> list[LayerReport]:
     like = read_header(source.location.require(source.gguf_file)).tensors if source.gguf_file else None
     layout = Layout(source.skeleton, source.tokenizer, source.stored.generation_config, like)
+    projector = plan_mmproj(source.skeleton, layout.plan, source.location)
+    paths = gguf_paths(source.stored.config, out)
+    for path in paths:
+        check_output(path, force)
     importance = read_imatrix(imatrix, layout.shapes) if imatrix else {}
     calibrates = _is_packed(recipe) and imatrix is None and recipe.method != "rtn"
     layout.plan.metadata["general.file_type"] = MIXES[recipe.type or "Q8_0"].number
@@ -78,7 +88,10 @@ def quantize_gguf(
         if rows is not None:
             run.calibrated(rows, folds=recipe.method is None)
         run.remaining(calibrates)
-        staging.publish(layout.plan, types)
+        staging.assemble(layout.plan, types, out)
+        if projector:
+            _assemble_projector(projector, "F32" if recipe.type == "F32" else "F16", staging, paths[1])
+        staging.move_into_place(paths)
     return run.reports
 
 
@@ -95,9 +108,21 @@ def _nearest_mix(source: Source, layout: Layout, types: dict[str, str]) -> int:
         return sum(tensor.encoded(mixed[tensor.name], ()).info.nbytes for tensor in layout.plan.tensors)
 
     named = (name for name in MIXES if "_K" in name or name == "Q8_0")
-    return MIXES[
-        min(named, key=lambda name: abs(nbytes(_named_types(source, layout, name, True)) - nbytes(types)))
-    ].number
+    gaps = {name: abs(nbytes(_named_types(source, layout, name, True)) - nbytes(types)) for name in named}
+    return MIXES[min(gaps, key=gaps.__getitem__)].number
+
+
+def _assemble_projector(plan: Plan, mix: str, staging: Staging, out: Path) -> None:
+    """Text says nothing about a tower's inputs, so it is not quantized. Its convolutions stay in float32."""
+    plan.metadata["general.file_type"] = MIXES[mix].number
+    matrices = {tensor.name: tensor.shape for tensor in plan.tensors if len(tensor.shape) == 2}
+    types = tensor_types(mix, matrices, plan.metadata, has_importance=False, dense_type="float32")
+
+    def as_floats(tensor: Planned) -> Outgoing:
+        dtype = types.get(tensor.name, "float32")
+        return tensor.encoded(dtype, float_chunks(tensor, dtype))
+
+    write_plan(plan, staging.folder / out.name, as_floats)
 
 
 class _Run:

@@ -65,11 +65,14 @@ class Staging:
     def open(self, tensor: str) -> BinaryIO:
         return (self.folder / f"{tensor}.bytes").open("wb")
 
-    def publish(self, plan: Plan, types: Mapping[str, str]) -> None:
+    def assemble(self, plan: Plan, types: Mapping[str, str], out: Path) -> None:
         def chunks(name: str) -> Iterator[bytes]:
             with (self.folder / f"{name}.bytes").open("rb") as file:
                 yield from iter(partial(file.read, CHUNK_BYTES), b"")
 
-        whole = self.folder / "whole.gguf"
-        write_plan(plan, whole, lambda tensor: tensor.encoded(types[tensor.name], chunks(tensor.name)))
-        whole.replace(self._stage.out)
+        write_plan(plan, self.folder / out.name, lambda tensor: tensor.encoded(types[tensor.name], chunks(tensor.name)))
+
+    def move_into_place(self, paths: list[Path]) -> None:
+        """The first goes last, so that it is never there without the others."""
+        for path in reversed(paths):
+            (self.folder / path.name).replace(path)

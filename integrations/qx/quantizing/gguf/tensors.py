@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from quant_methods.checkpoint.gguf.writing.planned import Planned
-from quant_methods.checkpoint.tensors import StoredTensor
 from quant_methods.errors import CheckpointError
 from quant_methods.export.views import row_runs
 from quant_methods.quantize.ggml.blocks import FORMATS
@@ -41,8 +40,7 @@ class Encoder:
 
     def write(self, tensor: Planned, type_name: str, file: BinaryIO) -> LayerReport | None:
         if type_name not in FORMATS:
-            for value in tensor.values:
-                file.writelines(_floats(tensor.name, value.tensor, type_name))
+            file.writelines(float_chunks(tensor, type_name))
             return None
         sums = torch.zeros(2, dtype=torch.float64)
         for index, value in enumerate(tensor.values):
@@ -96,10 +94,10 @@ def squared_outputs(rows: Tensor, hessian: Tensor | None) -> Tensor:
     return ((rows if hessian is None else rows @ hessian) * rows).sum(-1).abs()
 
 
-def _floats(name: str, stored: StoredTensor, dtype: str) -> Iterator[bytes]:
-    for rows in row_runs(stored):
-        exact = stored.read(rows)
+def float_chunks(tensor: Planned, dtype: str) -> Iterator[bytes]:
+    for exact in (value.tensor.read(rows) for value in tensor.values for rows in row_runs(value.tensor)):
         values = exact.to(getattr(torch, dtype))
-        if not values.isfinite().all():
-            raise CheckpointError(f"{name} is {f'too large for {dtype}' if exact.isfinite().all() else 'not finite'}")
+        if values.numel() > 1 and not values.isfinite().all():  # a scalar may be an open bound
+            problem = f"too large for {dtype}" if exact.isfinite().all() else "not finite"
+            raise CheckpointError(f"{tensor.name} is {problem}")
         yield values.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
