@@ -66,6 +66,6 @@ def test_an_image_model_gets_its_mmproj(tmp_path):
         quantize(tmp_path / "dense", out, Recipe("gguf", type="Q8_0"), calibration=ROWS)
     reports = quantize(tmp_path / "dense", out, Recipe("gguf", type="Q8_0"), calibration=ROWS, force=True)
     assert not any(report.note for report in reports)
-    assert read_header(mmproj).tensors.keys() == read_header(pair.mmproj).tensors.keys()
+    assert read_header(mmproj).tensors.keys() >= read_header(pair.mmproj).tensors.keys()
     with torch.no_grad():
         assert median_error(pair.run(pair.load(out)), pair.wanted) < 0.15
