@@ -40,10 +40,12 @@ def merge_packed(
     extra_rows, extra_columns = part.out_features - len(base), part.in_features - base.shape[1]
     metric = pad(objective(update, hessian), (0, extra_columns, 0, extra_columns))
     metric = transform_input(transform_input(metric, packed).T.contiguous(), packed)
-    inner = _inside(pad(update, (0, extra_columns, 0, extra_rows)), packed)
+    padded = pad(update, (0, extra_columns, 0, extra_rows))
+    inner = _inside(padded, packed)
     if isinstance(part.matrix, Trellis):
         values, bits = decode(packed, slice(None), torch.float32), part.matrix.half_bits // 2
-        fields["tiles"] = carry_tiles(fields["tiles"], values.contiguous(), inner, metric, bits, part.matrix.codebook)
+        problem = values.contiguous(), inner, _transposed(padded, packed), metric
+        fields["tiles"] = carry_tiles(fields["tiles"], *problem, bits, part.matrix.codebook)
     elif isinstance(part.matrix, Grouped):
         fields |= _carry_affine(part.matrix, fields, inner, metric)
     merged = PackedWeight.from_fields(part, fields)
@@ -59,6 +61,10 @@ def _inside(update: Tensor, packed: PackedWeight) -> Tensor:
         update = (update / packed.read_field("input_scales").float().square()).nan_to_num(0, 0, 0)
     if packed.part.output_scale_dtype:
         update = (update / packed.read_field("output_scales").float().square()[:, None]).nan_to_num(0, 0, 0)
+    return _transposed(update, packed)
+
+
+def _transposed(update: Tensor, packed: PackedWeight) -> Tensor:
     return transpose_output(transform_input(update, packed).T.contiguous(), packed).T.contiguous()
 
 

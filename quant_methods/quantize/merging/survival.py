@@ -64,18 +64,20 @@ def objective(update: Tensor, hessian: Tensor | None) -> Tensor:
     return metric
 
 
-def amplified(attempt: Callable[[float], tuple[Result, Tensor]], update: Tensor) -> Result:
+def amplified(attempt: Callable[[float], tuple[Result, Tensor]], update: Tensor, probe: Tensor | None = None) -> Result:
     """Rounding shrinks an update, so this looks for the gain on it after which it arrives whole.
 
-    `attempt(gain)` gives a result and the change that it makes.
+    `attempt(gain)` gives a result and the change that it makes, which is measured along `probe`, or else the update.
     """
-    size = update.square().sum().item()
-    low, high, gain, tried = (0.0, 0.0), None, 1.0, []
+    probe = update if probe is None else probe
+    size = (update * probe).sum().item()
+    low, high, gain = (0.0, 0.0), None, 1.0  # a bound is a gain and the share that it kept
+    best: tuple[float, Result] | None = None
     for _ in range(ATTEMPTS):
         result, change = attempt(gain)
-        kept = (change * update).sum().item() / size if size else 1.0
-        tried.append((abs(kept - 1), result))
-        tried = [min(tried, key=lambda entry: entry[0])]
+        kept = (change * probe).sum().item() / size if size else 1.0
+        if best is None or abs(kept - 1) < best[0]:
+            best = abs(kept - 1), result
         if abs(kept - 1) <= TOLERANCE:
             break
         if kept < 1:
@@ -87,7 +89,8 @@ def amplified(attempt: Callable[[float], tuple[Result, Tensor]], update: Tensor)
         else:
             share = (1 - low[1]) / (high[1] - low[1])
             gain = low[0] + (high[0] - low[0]) * min(0.95, max(0.15, share))
-    return tried[0][1]
+    assert best
+    return best[1]
 
 
 def merge_floats(held: Tensor, update: Tensor, dtype: torch.dtype, name: str) -> tuple[Tensor, Survival]:

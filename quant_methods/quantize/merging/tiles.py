@@ -15,8 +15,13 @@ EVERY_TILE = 0.7  # an update of this many times the rounding error has all tile
 WORTH_TRYING = 0.7  # a tile whose ideal gain is this share of the error that a search brings
 
 
-def carry_tiles(tiles: Tensor, base: Tensor, update: Tensor, metric: Tensor, bits: int, codebook: str) -> Tensor:
-    """New `tiles` [rows / 16, columns / 16, ring], which decode to `base`. All is in the trellis's own frame."""
+def carry_tiles(
+    tiles: Tensor, base: Tensor, update: Tensor, probe: Tensor, metric: Tensor, bits: int, codebook: str
+) -> Tensor:
+    """New `tiles` [rows / 16, columns / 16, ring], which decode to `base`. All is in the trellis's own frame.
+
+    A change times `probe` is what that change times the update comes to in the layer.
+    """
     variance = codebook_values(codebook).square().mean().item() * 4.0**-bits
     metric = damp(metric / metric.diagonal().mean(), 1e-3)  # padding has no cost at all
     is_large = update.square().mean() > EVERY_TILE**2 * variance
@@ -34,7 +39,7 @@ def carry_tiles(tiles: Tensor, base: Tensor, update: Tensor, metric: Tensor, bit
 
         return found, round_with_feedback((base + gain * update).T, factor, TILE, round_strip).T - base
 
-    return amplified(attempt, update)
+    return amplified(attempt, update, probe)
 
 
 def _search(targets: Tensor, bits: int, codebook: str) -> tuple[Tensor, Tensor]:
