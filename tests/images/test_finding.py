@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from quant_methods.checkpoint import find_checkpoint, open_checkpoint
 from quant_methods.checkpoint.gguf.mmproj import find_mmproj
 from quant_methods.errors import CheckpointError
+from quant_methods.families.names import is_multimodal
 from qx import QxConfig, load_processor
 from tests.cli.support import error_line, qx
 from tests.hub.conftest import hub  # noqa: F401
@@ -182,12 +183,59 @@ def test_an_adapter_of_the_language_model_merges_into_the_pair(name, tmp_path):
     assert pair.error(pair.load_stock(tmp_path / "out"), model(ids).logits.detach()) < 1e-4
 
 
-def test_an_adapter_of_the_language_model_is_never_dropped_in_silence(pair, tmp_path, capsys):
+LORAS = {
+    "bare": {"target_modules": ["q_proj", "embed_tokens"]},
+    "patterns": {
+        "target_modules": r"model\.layers\.\d+\.self_attn\.[qv]_proj",
+        "exclude_modules": ["model.layers.1.self_attn.v_proj"],
+        "rank_pattern": {"^model.layers.0.self_attn.q_proj": 4},
+        "alpha_pattern": {"model.layers.1.self_attn.q_proj": 3},
+    },
+    "layers": {"target_modules": ["q_proj"], "layers_to_transform": [1], "modules_to_save": ["model.norm"]},
+    "experts": {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.down_proj"]},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "as_gguf"),
+    [
+        ("gemma3", "bare", False),
+        ("gemma3", "patterns", True),
+        ("smolvlm", "patterns", True),
+        ("smolvlm", "layers", False),
+        ("qwen3vl-moe", "experts", True),
+    ],
+)
+def test_an_adapter_of_the_language_model_takes_effect_in_the_pair(name, kind, as_gguf, tmp_path):
+    pair, ids = converted(name), torch.arange(3, 20)[None]
     model = AutoModelForCausalLM.from_pretrained(pair.file, dtype=torch.float32)
-    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+    plain = model(ids).logits.detach()
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **LORAS[kind]))
+    model.save_pretrained(tmp_path / "adapter")
+    pair.inputs, wanted = {"input_ids": ids}, model(ids).logits.detach()
+    assert not torch.allclose(plain, wanted, atol=1e-2)
+    if as_gguf:
+        assert qx("convert", tmp_path / "adapter", tmp_path / "lora.gguf", "--format", "gguf", "--base", pair.file) == 0
+    for adapter in tmp_path.iterdir():
+        model = pair.load()
+        model.load_adapter(str(adapter))
+        assert pair.error(model, wanted) < 1e-4
+        assert not [key for key in model.state_dict() if "lora" in key and is_multimodal(key)]
+        assert pair.error(peft.PeftModel.from_pretrained(pair.load(), adapter), wanted) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:Found .*adapter keys")
+def test_an_adapter_is_never_dropped_in_silence(pair, tmp_path, capsys):
+    model = peft.get_peft_model(pair.load(), peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
     model.save_pretrained(tmp_path)
-    picture().save(tmp_path / "a.png")
-    assert qx("generate", pair.file, "--image", tmp_path / "a.png", "--prompt", "ab", "--adapter", tmp_path) == 1
+    text, ids = AutoModelForCausalLM.from_pretrained(pair.file, dtype=torch.float32), torch.arange(3, 20)[None]
+    plain = text(ids).logits
+    with pytest.raises(CheckpointError, match=r"q_proj\.lora_A.*Gemma3ForCausalLM has no place"):
+        text.load_adapter(str(tmp_path))
+    assert torch.equal(text(ids).logits, plain)
+    with pytest.raises(CheckpointError, match="Gemma3ForCausalLM has no place"):
+        peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(pair.file), tmp_path)
+    assert qx("generate", pair.file, "--prompt", "ab", "--adapter", tmp_path) == 1
     assert "has no place" in capsys.readouterr().err
 
 

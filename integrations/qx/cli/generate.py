@@ -74,12 +74,7 @@ def run(args: argparse.Namespace) -> None:
         trust_remote_code=False,
     )
     if adapter:
-        report = model.load_adapter(str(adapter))
-        if images and (unplaced := getattr(report, "unexpected_keys", None)):
-            raise ValueError(
-                f"{args.adapter} has {min(unplaced)}, for which {type(model).__name__} has no place. "
-                "`qx dequantize --adapter` merges an adapter of the language model alone"
-            )
+        model.load_adapter(str(adapter))
     if args.seed is not None:
         torch.manual_seed(args.seed)
     prompt_tokens = inputs["input_ids"].shape[1]

@@ -20,8 +20,9 @@ from transformers.integrations import peft as transformers_peft
 from quant_methods.checkpoint.documents import write_json
 from quant_methods.checkpoint.gguf.adapter import read_gguf_adapter
 from quant_methods.checkpoint.handover import ADAPTER_CONFIG, fetch_adapter
+from quant_methods.errors import CheckpointError
 from qx.seams import SeamError, after_import, engine_seams, wrap
-from qx.transformers import expert_adapters, overwriting, parallel
+from qx.transformers import expert_adapters, overwriting, parallel, text_adapters
 from qx.transformers.experts import SplitExperts
 from qx.transformers.modules import PackedModule, mark_untied, refuse_if_offloaded, uncounted_parameters
 from qx.transformers.sources import FILE_OPTIONS, file_options
@@ -30,6 +31,7 @@ from qx.transformers.sources import FILE_OPTIONS, file_options
 def install() -> None:
     wrap(transformers_peft, "get_model_conversion_mapping", _conversions)
     wrap(transformers_peft.PeftAdapterMixin, "load_adapter", _load_adapter)
+    wrap(transformers_peft.PeftAdapterMixin, "load_adapter", _refuse_unplaced)
     wrap(transformers_peft.PeftAdapterMixin, "load_adapter", partial(_open_adapter, 0, "peft_model_id"))
     overwriting.install()
     after_import("peft", _wrap_peft)
@@ -52,6 +54,7 @@ def _wrap_peft(peft: ModuleType) -> None:
             wrap(tuner, "_check_merge_allowed", _untie_before_merging)
             wrap(peft.PeftModel, "get_nb_trainable_parameters", _count_parameters)
             wrap(peft.PeftModel, "from_pretrained", partial(_open_adapter, 1, "model_id"))
+            wrap(peft.PeftModel, "load_adapter", _refuse_unplaced)
             wrap(peft.PeftModel, "load_adapter", partial(_open_adapter, 0, "model_id"))
     except SeamError as error:  # no reason to break PEFT for other models
         wrap(tuner, "inject_adapter", partial(_refuse, str(error)))
@@ -88,15 +91,34 @@ def _open_adapter(
 @contextmanager
 def _as_peft_folder(path: Path, model: Any) -> Iterator[str]:
     """`path` is such a folder already, or a llama.cpp LoRA file."""
-    if path.is_dir():
-        yield str(path)
-        return
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if path.is_dir():
+        with TemporaryDirectory() as folder:
+            yield folder if text_adapters.write_for_image_model(path, base, Path(folder)) else str(path)
+        return
     config, tensors = read_gguf_adapter(path, base.config.to_dict(), dict(base.named_modules()))
     with TemporaryDirectory() as folder:
         write_json(Path(folder, ADAPTER_CONFIG), config | {"base_model_name_or_path": model.name_or_path})
         save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, f"{folder}/adapter_model.safetensors")
         yield folder
+
+
+def _refuse_unplaced(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The loaders only warn of tensors that match no module, and the model then runs without them."""
+    if not _is_qx(model) or kwargs.get("strict_adapter_check") == "ignore":
+        return original(model, *args, **kwargs)
+    earlier = set(getattr(model, "peft_config", ()))
+    report = original(model, *args, **kwargs)
+    modules = {name.removeprefix(text_adapters.PEFT_PREFIX) for name, _ in model.named_modules(remove_duplicate=False)}
+    keys = [key.removeprefix(text_adapters.PEFT_PREFIX) for key in getattr(report, "unexpected_keys", ())]
+    unplaced = [key for key in keys if key.rpartition(".")[0] not in modules]
+    if not unplaced:
+        return report
+    for name in set(model.peft_config) - earlier:
+        model.delete_adapter(name)
+    raise CheckpointError(
+        f"the adapter has {min(unplaced)}, for which {type(_base_model(model)).__name__} has no place"
+    )
 
 
 def _is_qx(model: nn.Module) -> bool:
