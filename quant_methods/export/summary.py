@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
-from quant_methods.checkpoint.contents import Checkpoint
+from quant_methods.checkpoint.contents import MAX_LAYERS, Checkpoint
 from quant_methods.checkpoint.settings import Settings
 from quant_methods.export import completeness
 from quant_methods.export.architecture import attention_widths, text_config, true_shape
+from quant_methods.families.cache import caching_layers
 from quant_methods.families.names import EMBEDDINGS, HEADS, leaf
 from quant_methods.formats.stored import StoredWeight
 
@@ -67,8 +68,11 @@ def describe_config(summary: Summary, checkpoint: Checkpoint) -> None:
     summary.settings = {key: settings.values[key] for key in _SETTINGS_SHOWN if key in settings.values}
     summary.writer = _writer(settings)
     config = text_config(checkpoint.config)
-    if type(layers := config.get("num_hidden_layers")) is int and not config.get("kv_lora_rank"):
-        summary.cache_bytes_per_token = 2 * layers * attention_widths(config)[1] * 2 or None
+    kinds = config.get("layers_block_type")  # some classes save only this list
+    layers = config.get("num_hidden_layers", len(kinds) if isinstance(kinds, list) else None)
+    if type(layers) is int and layers <= MAX_LAYERS and not config.get("kv_lora_rank"):
+        width = sum(attention_widths(layer)[1] for layer in caching_layers(config, layers))
+        summary.cache_bytes_per_token = 2 * width * 2 or None
 
 
 def describe_weights(summary: Summary, checkpoint: Checkpoint, weights: Mapping[str, StoredWeight]) -> None:

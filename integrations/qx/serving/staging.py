@@ -20,13 +20,14 @@ from typing import Any
 from huggingface_hub import cached_assets_path
 
 from quant_methods.checkpoint import find_checkpoint, open_checkpoint
-from quant_methods.checkpoint.contents import Checkpoint
+from quant_methods.checkpoint.contents import QX_FORMAT, Checkpoint
 from quant_methods.checkpoint.documents import write_json
 from quant_methods.checkpoint.handover import check_side_documents, tokenizer_folder
 from quant_methods.checkpoint.opening import preview_checkpoint, read_config
 from quant_methods.checkpoint.tensors import FileTensor
 from quant_methods.errors import CheckpointError
 from quant_methods.export.architecture import without_quantization
+from quant_methods.families.table import family_of_config
 from quant_methods.formats import find_weights
 from qx.serving.shapes import DenseShapes, dense_shapes
 from qx.serving.support import FLAG_NEEDED
@@ -54,6 +55,9 @@ def stage(model: str, *, with_tokenizer: bool = True, **hub_options: Any) -> Sta
         with tokenizer_folder(location) as tokenizer:  # of the same commit as the weights
             check_side_documents(location)
     checkpoint = open_checkpoint(location, gguf_file)
+
+    if checkpoint.quantization == QX_FORMAT:
+        _refuse_encoder(model, checkpoint.config)
 
     # Opening has downloaded every shard, so the workers need only a local path.
     main_file = location.require(gguf_file or "config.json")
@@ -91,6 +95,13 @@ def read_source(folder: str) -> tuple[Checkpoint, DenseShapes]:
         raise CheckpointError(f"{folder}: {FLAG_NEEDED}")
     source = json.loads(Path(folder, SOURCE_FILE).read_text())
     return open_checkpoint(source["path"]), source["shapes"]
+
+
+def _refuse_encoder(model: str, config: dict[str, Any]) -> None:
+    """The engine would pool in its own way, and not as the GGUF file says."""
+    family = family_of_config(config)
+    if family and not family.model_class.endswith(("CausalLM", "LMHeadModel")):
+        raise CheckpointError(f"{model} is a {family.model_class}, and qx serves only GGUF models that continue a text")
 
 
 def _staging_root() -> Path:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 SIDECARS = ("scale", "input_scale")
 SCALED_TYPES = ("nvfp4", "f8_e4m3")
+MAX_OVERREAD = 4  # rows read for each one wanted, where that makes many reads one
 
 
 class Typed(NamedTuple):
@@ -75,8 +76,9 @@ def moved_columns(tensor: StoredTensor, columns: Sequence[int]) -> StoredTensor:
     return changed(tensor, partial(_select_columns, columns), tensor.shape)
 
 
+@lru_cache(32)  # every expert and every block of rows asks again
 def row_numbers(order: RowOrder | None, count: int, to_gguf: bool = False) -> np.ndarray:
-    """For each row of the result, that of the source."""
+    """For each row of the result, that of the source. Callers share the array, and must not change it."""
     import numpy as np
 
     rows = np.array(order.stored_rows(count)) if order else np.arange(count)
@@ -149,10 +151,12 @@ def _read_moved(tensor: StoredTensor, order: RowOrder, to_gguf: bool, rows: slic
         return tensor.read(slice(0, 0))
     # Only the spans that hold wanted rows are read, so that a matrix taken in blocks is read once.
     ascending = np.sort(wanted)
+    first, stop = int(ascending[0]), int(ascending[-1]) + 1
+    if stop - first <= MAX_OVERREAD * len(wanted):  # such as every other row
+        return tensor.read(slice(first, stop)).index_select(0, torch.from_numpy(wanted - first))
     spans = np.split(ascending, np.flatnonzero(np.diff(ascending) > 1) + 1)
     pieces = [tensor.read(slice(int(span[0]), int(span[-1]) + 1)) for span in spans]
-    held = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-    return held.index_select(0, torch.from_numpy(np.searchsorted(ascending, wanted)))
+    return torch.cat(pieces).index_select(0, torch.from_numpy(np.searchsorted(ascending, wanted)))
 
 
 def _read_joined(tensors: tuple[StoredTensor, ...], rows: slice) -> torch.Tensor:

@@ -13,7 +13,7 @@ QWEN_EXPERTS = (
     Key(
         "expert_feed_forward_length",
         "moe_intermediate_size",
-        default=lambda config: config.get("intermediate_size", 0) // config["num_experts_per_tok"],
+        default=lambda config: config.get("intermediate_size", 0) // config["num_experts_per_tok"] or None,
     ),
 )
 SHARED_WIDTH = Key(

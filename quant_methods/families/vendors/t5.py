@@ -9,6 +9,8 @@ from quant_methods.families import keys, parts
 from quant_methods.families.keys import Fixed, Key, Required, Rule
 from quant_methods.families.spec import Config, Entries, Family, File, Unused, without
 
+START = "decoder_start_token_id"
+
 
 def _read_kind(file: File, config: Config) -> Config:
     is_gated = file.has_tensor("enc.blk.0.ffn_gate.weight")
@@ -28,9 +30,15 @@ ENCODER = (
     Key("attention.relative_buckets_count", "relative_attention_num_buckets"),
     Fixed("relative_attention_max_distance", 128),
 )
+
+
+def _read_start(file: File, config: Config) -> Config:
+    return {START: file.integer(START, 0, minimum=0, maximum=config["vocab_size"] - 1)}
+
+
 DECODER = (
     Key("decoder_block_count", "num_decoder_layers", default=lambda c: c["num_hidden_layers"], maximum=MAX_LAYERS),
-    Key("decoder_start_token_id", "decoder_start_token_id", default=0, minimum=0),
+    Rule(_read_start, Key(START, START, default=0).write),
 )
 
 
