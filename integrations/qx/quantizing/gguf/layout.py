@@ -41,19 +41,32 @@ class Layout:
         }
         self.plan = plan_model(skeleton, tokenizer, generation_config, dict(live), like)
         self.shapes = {tensor.name: tensor.shape for tensor in self.plan.tensors}
+        self._head_name = HEAD if HEAD in self.shapes else EMBEDDING
         self.stages = self._stages()
 
     def readers(self, tensor: Planned) -> list[nn.Module | None]:
         """For each of its matrices, the linear layer that takes the same input, if there is one."""
-        if tensor.name == (HEAD if HEAD in self.shapes else EMBEDDING):
+        if tensor.name == self._head_name:
             return [self.head]
         layers = [self._module(key) for key in tensor.sources] or [None] * len(tensor.values)
         return [layer if isinstance(layer, LINEAR) else None for layer in layers]
 
-    def table(self, tensor: Planned) -> nn.Module | None:
-        """The embedding that looks up its rows."""
-        module = self._module(tensor.sources[0]) if tensor.sources else None
-        return module if isinstance(module, nn.Embedding) else None
+    def tables(self, tensor: Planned) -> list[nn.Module]:
+        """The embeddings that look up its rows. An encoder and a decoder may each have one."""
+        first = self._module(tensor.sources[0]) if tensor.sources else None
+        if not isinstance(first, nn.Embedding):
+            return []
+        stored = {
+            module: self._skeleton.values.get(f"{name}.weight")
+            for module, name in self.names.items()
+            if isinstance(module, nn.Embedding)
+        }
+        return [module for module in stored if stored[module] is stored[first]]
+
+    def is_observable(self, tensor: Planned) -> bool:
+        """Whether every use of it is that of a module which calibration can watch."""
+        is_head = tensor.name == self._head_name and self._skeleton.model.can_generate()
+        return all(self.readers(tensor)) or (bool(self.tables(tensor)) and not is_head)
 
     def in_file_order(self, tensor: Planned, hessian: Tensor) -> Tensor:
         if tensor.columns is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from qx.quantizing.calibration import Walk, watching
+from qx.quantizing.calibration import Walk
 from qx.quantizing.skeleton import Skeleton, matrix
 
 TOKENS = 2048
@@ -35,12 +36,14 @@ def row_sensitivities(
     def add_by_token(module: nn.Module, ids: Tensor, gains: Tensor, gradient: Tensor) -> None:
         sums[module].index_add_(0, ids.flatten(), (gradient.square().mean(-1) * gains.square()).flatten())
 
-    def watch(module: Any, x: Tensor, output: Tensor) -> None:
+    def watch(module: Any, args: tuple[Any, ...], output: Tensor) -> Tensor:
         if isinstance(module, nn.Embedding):
-            gains = (output.norm(dim=-1) / module.weight[x].norm(dim=-1)).nan_to_num(1)  # some scale their rows
-            output.requires_grad_().register_hook(partial(add_by_token, module, x, gains.detach()))
-        elif output.requires_grad:
+            gains = (output.norm(dim=-1) / module.weight[args[0]].norm(dim=-1)).nan_to_num(1)  # some scale their rows
+            output.requires_grad_().register_hook(partial(add_by_token, module, args[0], gains))
+            return output.clone()  # which the model may change in place
+        if isinstance(output, Tensor) and output.requires_grad:  # a router may give more
             output.register_hook(partial(add, module))
+        return output
 
     def run_filled(module: nn.Module, call: Callable[[], Any]) -> Any:
         with skeleton.filled(module):
@@ -52,8 +55,9 @@ def row_sensitivities(
 
     last: list[Any] = []
     rows = rows[: max(1, TOKENS // rows.shape[1])]
-    watched = {module: module for module in sums}
-    with torch.enable_grad(), set_checkpoint_early_stop(False), watching(watched, watch):
+    with torch.enable_grad(), set_checkpoint_early_stop(False), ExitStack() as hooks:
+        for module in sums:
+            hooks.callback(module.register_forward_hook(watch).remove)
         for batch in rows.split(max(1, BATCH_TOKENS // rows.shape[1])):
             walk.run(batch, around)
             output = tree_leaves(last.pop())[0]

@@ -18,6 +18,7 @@ from quant_methods.export.views import row_runs
 from quant_methods.quantize.ggml.blocks import FORMATS
 from quant_methods.quantize.ggml.budget import Option, choices, spend
 from quant_methods.quantize.ggml.encoding import decode, encode
+from quant_methods.quantize.ggml.mixes import EMBEDDING
 from quant_methods.weights.matrices import round_up
 from qx.quantizing.calibration import Walk
 from qx.quantizing.gguf.inputs import observe
@@ -49,7 +50,9 @@ class Sizer:
             tensor.name: tensor
             for root, tensors in layout.stages.items()
             for tensor in tensors
-            if widest[tensor.name] in FORMATS and (layout.table(tensor) or (root and all(layout.readers(tensor))))
+            if widest[tensor.name] in FORMATS
+            and layout.is_observable(tensor)
+            and (root or tensor.name.endswith(EMBEDDING))
         }
         narrowest = {name: choices(tensor.shape[-1])[0] for name, tensor in self._free.items()}
         smallest = file_size(layout.plan, widest | narrowest)
@@ -62,7 +65,8 @@ class Sizer:
     def choose(self, skeleton: Skeleton, rows: Tensor, seed: int, progress: Progress) -> dict[str, str]:
         layout, walk, options = self._layout, Walk(skeleton, rows), {}
         layers = {it for block in skeleton.blocks for it in block.modules() if isinstance(it, LINEAR)}
-        modules = layers | {layout.head, *map(layout.table, self._free.values())}
+        tensors = (it for it in layout.plan.tensors if it.name.endswith(EMBEDDING))  # gradients flow back to these
+        modules = layers | {layout.head, *(table for tensor in tensors for table in layout.tables(tensor))}
         with walk.started():
             progress("measuring", 0, len(walk.visits), None)
             sensitivities = row_sensitivities(skeleton, walk, rows, filter(None, modules), seed)
@@ -92,10 +96,10 @@ class Sizer:
     def _losses(self, tensor: Planned, index: int, encoder: Encoder, sensitivities: dict[nn.Module, Tensor]) -> Tensor:
         """The KL divergence that one matrix would cause in each of its choices."""
         layout, stored = self._layout, tensor.values[index].tensor
-        reader, table, types = layout.readers(tensor)[index], layout.table(tensor), choices(tensor.shape[-1])
+        reader, tables, types = layout.readers(tensor)[index], layout.tables(tensor), choices(tensor.shape[-1])
         uses = []  # each row's sensitivity, and whether it multiplies inputs or is looked up
-        if table:
-            uses.append((sensitivities[table], False))
+        if tables:
+            uses.append((torch.stack([sensitivities[table] for table in tables]).sum(0), False))
         if reader and reader is layout.head:
             uses.append((sensitivities[reader], True))
         elif reader:

@@ -69,7 +69,7 @@ class Encoder:
         if self._last[0] != key:
             hessian = self._layout.in_file_order(tensor, seen.mean())
             wanted = hessian
-            if self._layout.table(tensor):
+            if self._layout.tables(tensor):
                 wanted = hessian + torch.eye(len(hessian)).to(hessian) * LOOKUP_SHARE * hessian.diagonal().median()
             self._last = key, Inputs(hessian.cpu(), plan_feedback(wanted, type_name))
         return self._last[1]
