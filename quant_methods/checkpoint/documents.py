@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-from codecs import BOM_UTF8
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from quant_methods.checkpoint.remote import File
-from quant_methods.checkpoint.schemas import check_types
+from quant_methods.checkpoint.schemas import has_schema, with_checked_types
 from quant_methods.errors import CheckpointError
 
 MAX_JSON_BYTES = 100_000_000  # the safetensors library's limit on a header
@@ -44,8 +43,7 @@ def read_json(path: Path) -> dict[str, Any]:
         level = [child for child in children if type(child) in (dict, list)]
     if level:
         raise CheckpointError(f"{path} is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
-    check_types(path, document)
-    return document
+    return with_checked_types(path, document)
 
 
 def parse_json(text: bytes, source: str) -> dict[str, Any]:
@@ -65,15 +63,27 @@ def check_document(path: Path, quickly: bool = False) -> None:
         _parse(_read_bytes(path), str(path), None)  # some published ones repeat a token, and load all the same
 
 
-def has_byte_order_mark(path: Path) -> bool:
+def is_portable(path: Path) -> bool:
+    """Whether other libraries read a checked document as qx does: it is plain UTF-8, and no value is respelled."""
     with path.open("rb") as file:
-        return file.read(len(BOM_UTF8)) == BOM_UTF8
+        return json.detect_encoding(file.read(4)) == "utf-8" and not _is_respelled(path)
 
 
 def copy_document(source: Path, target: Path) -> None:
-    """Check a JSON file or template, and copy it without the byte-order mark, which other readers trip over."""
+    """Check a JSON file or template, and write a portable copy."""
     check_document(source)
-    target.write_bytes(source.read_bytes().removeprefix(BOM_UTF8))
+    text = source.read_bytes()
+    if _is_respelled(source):
+        write_json(target, read_json(source))
+    else:
+        target.write_bytes(text.decode(json.detect_encoding(text)).encode())
+
+
+def _is_respelled(path: Path) -> bool:
+    if not has_schema(path):
+        return False
+    document = parse_json(_read_bytes(path), str(path))
+    return with_checked_types(path, document) is not document
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -111,7 +121,7 @@ def _check_values(text: bytes, source: str) -> None:
 def _parse(text: bytes, source: str, make_object: Callable[[list[tuple[str, Any]]], Any] | None) -> Any:
     _check_values(text, source)
     try:
-        return json.loads(text.decode("utf-8-sig"), object_pairs_hook=make_object)
+        return json.loads(text, object_pairs_hook=make_object)  # given bytes, it takes a byte-order mark and UTF-16
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{source} is not valid JSON: {error}") from None
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from quant_methods.checkpoint.documents import check_document, copy_document, has_byte_order_mark, read_json
+from quant_methods.checkpoint.documents import check_document, copy_document, is_portable, read_json
 from quant_methods.checkpoint.gguf_names import choose_gguf
 from quant_methods.checkpoint.location import Location, locate
 from quant_methods.errors import CheckpointError
@@ -72,6 +72,12 @@ def fetch_adapter(path: str | Path | Location, with_tokenizer: bool = False, **o
     return _checked_folder(location, [config, *(_fetch_tokenizer(location) if with_tokenizer else [])])
 
 
+def checked_adapter_folder(folder: Path) -> Path:
+    """For an engine that finds an adapter's weights itself."""
+    location = Location(str(folder))
+    return _checked_folder(location, [location.require(ADAPTER_CONFIG)])
+
+
 def _fetch_tokenizer(location: Location, *more: str) -> list[Path]:
     """Gives those of the files that are documents."""
     documents = list(filter(None, location.map(location.find, (*TOKENIZER_DOCUMENTS, *more))))
@@ -85,10 +91,10 @@ def _fetch_tokenizer(location: Location, *more: str) -> list[Path]:
 
 
 def _checked_folder(location: Location, documents: list[Path]) -> Path:
-    """The location's own folder, unless a document has a byte-order mark."""
+    """The location's own folder, unless a document is not portable."""
     for path in documents:
         check_document(path, quickly=True)
-    if not any(map(has_byte_order_mark, documents)):
+    if all(map(is_portable, documents)):
         return location.folder
     _copies.append(TemporaryDirectory(prefix="qx-"))
     folder = Path(_copies[-1].name)

@@ -1,12 +1,15 @@
-"""The types of the keys that most models' JSON files share, so that every command refuses a wrong one alike."""
+"""The types of the keys that most models' JSON files share, so that every command treats a wrong one alike."""
 
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from quant_methods.errors import CheckpointError
+
+_QUOTED_VALUE = re.compile(r"[Tt]rue|[Ff]alse|-?(0|[1-9][0-9]{0,39})(\.[0-9]+)?(e[-+]?[0-9]{1,2})?")
 
 
 class Kind(NamedTuple):
@@ -42,10 +45,11 @@ _TOKEN_IDS = TOKEN_IDS, "bos_token_id eos_token_id pad_token_id decoder_start_to
 _CONFIG = _keys(
     _TOKEN_IDS,
     (SIZES, "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"),
-    (SIZES, "head_dim max_position_embeddings sliding_window n_embd n_head n_layer n_positions n_inner"),
+    (SIZES, "head_dim max_position_embeddings n_embd n_head n_layer n_positions n_inner"),
     (SIZES, "moe_intermediate_size num_experts num_local_experts n_routed_experts num_experts_per_tok"),
     (NUMBERS, "rms_norm_eps layer_norm_eps layer_norm_epsilon rope_theta partial_rotary_factor attention_dropout"),
     (FLAG, "tie_word_embeddings attention_bias mlp_bias use_cache use_sliding_window norm_topk_prob"),
+    (SIZES._replace(types=(int, bool)), "sliding_window"),  # false, in some models that have none
     (TEXT, "model_type"),
     (Kind("a string", (str, dict)), "dtype torch_dtype hidden_act"),
     (NAMES, "architectures"),
@@ -86,19 +90,39 @@ _SCHEMAS = {
 }
 
 
-def check_types(path: Path, document: dict[str, Any]) -> None:
-    """The file's name tells which keys it may have. Any of them may be absent or null."""
+def has_schema(path: Path) -> bool:
+    return path.name in (*_SCHEMAS, "added_tokens.json")
+
+
+def with_checked_types(path: Path, document: dict[str, Any]) -> dict[str, Any]:
+    """The document itself, or a copy if a value had to be respelled.
+
+    The file's name tells which keys it may have. Any of them may be absent or null.
+    """
     schema = dict.fromkeys(document, WHOLE) if path.name == "added_tokens.json" else _SCHEMAS.get(path.name, {})
     if schema is _CONFIG and document.get("text_config"):
         # Beside a language model's config the key is another part's, and Music Flamingo's is a float.
-        _check_section(path, document, schema | {"max_position_embeddings": NUMBERS}, "")
-        _check_section(path, document["text_config"], schema, "text_config.")
+        changes = _respellings(path, document, schema | {"max_position_embeddings": NUMBERS}, "")
+        if inner := _respellings(path, document["text_config"], schema, "text_config."):
+            changes["text_config"] = document["text_config"] | inner
     else:
-        _check_section(path, document, schema, "")
+        changes = _respellings(path, document, schema, "")
+    return document | changes if changes else document
 
 
-def _check_section(path: Path, section: dict[str, Any], schema: dict[str, Kind], prefix: str) -> None:
-    for key, kind in schema.items():
-        if not kind.admits(section.get(key)):
+def _respellings(path: Path, section: dict[str, Any], schema: dict[str, Kind], prefix: str) -> dict[str, Any]:
+    changes = {key: _meant(section[key]) for key, kind in schema.items() if not kind.admits(section.get(key))}
+    for key, value in changes.items():
+        if not schema[key].admits(value):
             shown = json.dumps(section[key])[:80]
-            raise CheckpointError(f"{path}: {prefix}{key} is {shown}, but must be {kind.description}")
+            raise CheckpointError(f"{path}: {prefix}{key} is {shown}, but must be {schema[key].description}")
+    return changes
+
+
+def _meant(value: Any) -> Any:
+    """What can have only one meaning: 4096.0, "16" or "false"."""
+    if isinstance(value, list):
+        return list(map(_meant, value))
+    if isinstance(value, str) and _QUOTED_VALUE.fullmatch(value):
+        value = json.loads(value.lower())
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -14,7 +14,8 @@ import transformers
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from quant_methods.checkpoint.documents import MAX_JSON_BYTES, read_json, write_json
-from quant_methods.checkpoint.schemas import check_types
+from quant_methods.checkpoint.handover import checked_adapter_folder
+from quant_methods.checkpoint.schemas import with_checked_types
 from quant_methods.errors import CheckpointError
 from qx import QxConfig, load_tokenizer
 from qx.serving.staging import stage
@@ -55,11 +56,33 @@ def utf_16(path):
     path.write_text(path.read_text(), "utf-16")
 
 
-def test_files_saved_on_windows_are_read_like_clean_ones(model, tmp_path):
+def from_notepad(path):
+    path.write_bytes(BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
+
+
+def from_powershell(path):
+    if path.suffix == ".json":
+        utf_16(path)
+
+
+def loosely_typed(path):
+    values = {
+        "config.json": {"max_position_embeddings": 4096.0, "tie_word_embeddings": "false", "sliding_window": False},
+        "generation_config.json": {"eos_token_id": [2.0, "7"]},
+        "tokenizer_config.json": {"model_max_length": "2048"},
+        "adapter_config.json": {"r": 8.0, "use_rslora": "False"},
+    }
+    if path.name in values:
+        change(path, **values[path.name])
+
+
+@pytest.mark.parametrize("save", [from_notepad, from_powershell, loosely_typed])
+def test_files_as_people_save_them_are_read_like_clean_ones(model, tmp_path, save):
     lora, out = tmp_path / "lora", tmp_path / "out"
     wanted, ids = logits(packed(lora)), load_tokenizer(model).apply_chat_template(CHAT)
     for path in *model.glob("*.json"), *model.glob("*.jinja"), lora / "adapter_config.json":
-        path.write_bytes(BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
+        save(path)
+    assert json.loads((checked_adapter_folder(lora) / "adapter_config.json").read_text())["use_rslora"] is False
     for door in AutoModelForCausalLM, LlamaForCausalLM, peft.AutoPeftModelForCausalLM:
         assert torch.equal(logits(packed(lora, door)), wanted)
     assert torch.equal(logits(peft.PeftModel.from_pretrained(packed(model), lora)), wanted)
@@ -84,13 +107,13 @@ def test_files_saved_on_windows_are_read_like_clean_ones(model, tmp_path):
         *((file, trailing_comma, "not valid JSON") for file in ("tokenizer.json", "tokenizer_config.json")),
         *((file, too_large, "limit") for file in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")),
         ("chat_template.jinja", utf_16, "UTF-8"),
-        ("config.json", {"max_position_embeddings": 4096.0}, "max_position_embeddings"),
-        ("config.json", {"tie_word_embeddings": "false"}, "tie_word_embeddings"),
-        ("generation_config.json", {"eos_token_id": "2"}, "eos_token_id"),
-        ("tokenizer_config.json", {"add_bos_token": "false"}, "add_bos_token"),
+        ("config.json", {"max_position_embeddings": 4096.5}, "max_position_embeddings"),
+        ("config.json", {"tie_word_embeddings": "no"}, "tie_word_embeddings"),
+        ("generation_config.json", {"eos_token_id": "</s>"}, "eos_token_id"),
+        ("tokenizer_config.json", {"add_bos_token": "no"}, "add_bos_token"),
         ("../lora/adapter_config.json", trailing_comma, "not valid JSON"),
         ("../lora/adapter_config.json", too_large, "limit"),
-        ("../lora/adapter_config.json", {"use_rslora": "false"}, "use_rslora"),
+        ("../lora/adapter_config.json", {"use_rslora": "no"}, "use_rslora"),
     ],
 )
 def test_a_broken_file_is_named_at_every_door(model, tmp_path, capsys, file, damage, cause):
@@ -126,7 +149,7 @@ def test_the_default_config_of_every_model_type_passes(tmp_path):
         fields = transformers.CONFIG_MAPPING[name].__dataclass_fields__.values()
         defaults = {field.name: field.default for field in fields}
         plain = {key: value for key, value in defaults.items() if isinstance(value, int | float | str | tuple)}
-        check_types(tmp_path / name / "config.json", json.loads(json.dumps(plain)))
+        with_checked_types(tmp_path / name / "config.json", json.loads(json.dumps(plain)))
     assert len(types) > 300
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import save
-from transformers import AutoModelForCausalLM, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig, LlamaForCausalLM
 
 from quant_methods.checkpoint import open_checkpoint
 from quant_methods.errors import CheckpointError
@@ -74,7 +74,7 @@ def test_shards_are_fetched_in_parallel(hub, tmp_path, suffix):
     [
         ({"quantization_config": {"quant_method": "unheard-of"}}, "unheard-of"),
         ({"model_type": "unheard_of"}, "unheard_of"),
-        ({"hidden_size": "256"}, "hidden_size"),
+        ({"hidden_size": "wide"}, "hidden_size"),
     ],
 )
 def test_a_config_is_refused_before_any_shard_is_fetched(hub, config, cause):
@@ -231,3 +231,9 @@ def test_no_network_is_the_cause_if_the_weights_are_not_cached(hub):
     hub.server_close()
     with pytest.raises(ConnectionError, match="did not serve"):
         open_checkpoint(name)
+
+
+def test_a_tag_names_a_generation_config_too(hub):
+    files = with_values({"m-Q8_0.gguf": model_file("llama").read_bytes()}, "generation_config.json", eos_token_id=7)
+    config = GenerationConfig.from_pretrained(f"{hub.push(files)}:Q8_0", max_new_tokens=3)
+    assert (config.eos_token_id, config.max_new_tokens) == (7, 3)

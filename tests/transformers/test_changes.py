@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 from transformers.models.llama import modeling_llama
 
+from quant_methods.errors import CheckpointError
 from tests.corpus import corpus_folder, relative_error
 from tests.transformers.helpers import ARCHITECTURES, GGUF, GPTQ, IDS, MOE, load, logits
 
@@ -123,3 +124,24 @@ def test_del_frees_the_weights_without_the_cycle_collector(path, use, tmp_path):
         assert [name for name, alive in weights.items() if alive() is not None] == []
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "embed_tokens"]])
+@pytest.mark.parametrize("name", [GGUF, GEMMA])
+def test_load_adapter_takes_the_embedding_that_an_adapter_brings(name, targets, tmp_path):
+    model = load(name)
+    with torch.no_grad():
+        model.get_input_embeddings().weight[IDS[0, 1]].mul_(-2)
+    model = get_peft_model(model, LoraConfig(target_modules=targets, init_lora_weights=False))
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    fresh = load(name)
+    fresh.load_adapter(str(tmp_path))
+    assert relative_error(logits(fresh), logits(model)) < 1e-4
+
+
+def test_load_adapter_does_not_drop_added_tokens(tmp_path):
+    model = load(GGUF)
+    model.resize_token_embeddings(model.config.vocab_size + 8, mean_resizing=False)
+    get_peft_model(model, LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match="resize_token_embeddings"):
+        load(GGUF).load_adapter(str(tmp_path))

@@ -18,6 +18,7 @@ from qx.sglang.methods import QxQuantizationConfig
 
 HOOKS: dict[str, Any] = {
     "sglang.srt.model_loader.loader.get_model_loader": choose_loader,
+    "sglang.srt.lora.lora_config.load_adapter_config": lora.read_config,
     "sglang.srt.lora.lora.LoRAAdapter.__init__": lora.follow_config,
     "sglang.srt.lora.lora.LoRAAdapter._process_weight": lora.check_tensor,
     "sglang.srt.lora.lora.LoRAAdapter._normalize_weights": lora.complete_fused_layers,

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.lora.lora import LoRAAdapter
 from sglang.srt.lora.lora_manager import LoRAManager
 
+from quant_methods.checkpoint.documents import read_json
+from quant_methods.checkpoint.handover import ADAPTER_CONFIG
 from qx.fusions import FUSIONS
 from qx.seams import engine_seams
 from qx.serving.adapters import refuse_changed_copy
@@ -32,6 +35,11 @@ IGNORED_OPTIONS = (
 BASE_REWRITING_INITS = ("pissa", "olora", "corda", "loftq")
 # PEFT saves a copy of an adapted embedding or head too.
 KNOWN_TENSORS = re.compile(r"\.(lora_[AB]\.weight|lora_embedding_[AB]|(embed_tokens|lm_head)\.base_layer\.weight)$")
+
+
+def read_config(load: Callable[[str], dict[str, Any]], path: str) -> dict[str, Any]:
+    file = Path(path, ADAPTER_CONFIG)
+    return read_json(file) if file.is_file() else load(path)
 
 
 @engine_seams("sglang")

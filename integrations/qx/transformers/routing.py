@@ -15,10 +15,11 @@ from transformers.models.auto import auto_factory, modeling_auto
 
 from quant_methods.checkpoint import Checkpoint, find_checkpoint
 from quant_methods.checkpoint.handover import fetch_adapter
+from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.errors import CheckpointError
 from qx.seams import after_import, wrap
-from qx.transformers import adapters, images, parallel, sentences
+from qx.transformers import adapter_weights, adapters, images, parallel, sentences
 from qx.transformers.config import QxConfig, as_qx_config
 from qx.transformers.modules import uncounted_parameters
 from qx.transformers.quantizer import Load, NotRoutedError, current_load
@@ -50,6 +51,7 @@ _pending: ContextVar[Source | None] = ContextVar("pending", default=None)
 def install() -> None:
     wrap(PreTrainedModel, "from_pretrained", _model_from_pretrained)
     wrap(PreTrainedConfig, "get_config_dict", _get_config_dict)
+    wrap(GenerationConfig, "from_pretrained", _generation_from_pretrained)
     wrap(ModuleUtilsMixin, "num_parameters", _num_parameters)
     wrap(auto_factory, "find_adapter_config_file", _find_adapter_config_file)
     wrap(auto_factory._BaseAutoModelClass, "from_pretrained", _auto_from_pretrained)
@@ -68,6 +70,7 @@ def install() -> None:
     after_import("peft.auto", lambda module: wrap(module._BaseAutoPeftModel, "from_pretrained", _peft_from_pretrained))
     after_import("sentence_transformers", sentences.install)
     adapters.install()
+    adapter_weights.install()
     parallel.install()
 
 
@@ -144,6 +147,16 @@ def _get_config_dict(
     if source is None:
         return original(cls, path, **kwargs)
     return source.config(), {key: value for key, value in kwargs.items() if key not in _CONFIG_OPTIONS}
+
+
+def _generation_from_pretrained(
+    original: Callable[..., Any], cls: Any, pretrained_model_name: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if args or kwargs.get("config_file_name") or not only_qx_reads(pretrained_model_name, kwargs):
+        return original(cls, pretrained_model_name, *args, **kwargs)
+    place = find_checkpoint(pretrained_model_name, **file_options(kwargs))
+    overrides = {key: value for key, value in kwargs.items() if key not in _CONFIG_OPTIONS}
+    return cls.from_dict(dict(preview_checkpoint(*place).generation_config or {}), **overrides)
 
 
 def _tokenizer_from_pretrained(

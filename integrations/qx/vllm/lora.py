@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
@@ -18,6 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 from vllm.model_executor.utils import get_packed_modules_mapping
 
+from quant_methods.checkpoint.handover import ADAPTER_CONFIG, checked_adapter_folder
 from qx.seams import engine_seams, wrap
 from qx.serving.adapters import refuse_changed_copy
 from qx.serving.support import refuse_expert_adapters, refuse_features
@@ -52,16 +54,27 @@ def keep_adapters_off_experts(model: Any, config: LoRAConfig) -> None:
 
 
 def _check_adapter(load: Callable[..., Any], worker: WorkerLoRAManager, request: Any) -> Any:
-    adapter = load(worker, request)
     with engine_seams("vllm"):
         manager = worker._adapter_manager
-        if folder := getattr(manager.model, "qx_folder", None):
+        folder = getattr(manager.model, "qx_folder", None)
+    adapter = load(worker, _with_checked_config(request) if folder else request)
+    with engine_seams("vllm"):
+        if folder:
             origin = f"the adapter {request.lora_path}"
             _refuse_unplaced(origin, adapter, manager)
             if any(name.endswith(("embed_tokens", "lm_head")) for name in adapter.loras):
                 for name, tensor in _saved_tensors(request.lora_path).items():
                     refuse_changed_copy(origin, name, tensor, folder)
     return adapter
+
+
+def _with_checked_config(request: Any) -> Any:
+    folder = Path(request.lora_path).expanduser()
+    if not (folder / ADAPTER_CONFIG).is_file():  # it is on the Hub, or the request holds its tensors
+        return request
+    checked = copy.copy(request)
+    checked.lora_path = str(checked_adapter_folder(folder))
+    return checked
 
 
 def _saved_tensors(path: str) -> dict[str, Tensor]:
