@@ -129,3 +129,10 @@ def test_eval_refuses_an_encoder_which_would_see_the_answer(tmp_path, capsys):
     (tmp_path / "a.txt").write_text("The river rose in the night.")
     assert main(["eval", str(tmp_path / "bert"), "--reference", str(DENSE), "--text", str(tmp_path / "a.txt")]) == 1
     assert "is an encoder or an encoder-decoder (bert)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("start", ['{"name": "x"} ', '{\n "a": 1\n}\n', '[{"a": 1}] '])
+def test_prose_may_begin_with_json(tmp_path, tokenizer, start):
+    text = f"{start}is an example of JSON."
+    (tmp_path / "a.txt").write_text(text)
+    assert tokens(tmp_path / "a.txt", tokenizer) == tokenizer(text).input_ids

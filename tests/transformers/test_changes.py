@@ -145,3 +145,14 @@ def test_load_adapter_does_not_drop_added_tokens(tmp_path):
     get_peft_model(model, LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
     with pytest.raises(CheckpointError, match="resize_token_embeddings"):
         load(GGUF).load_adapter(str(tmp_path))
+
+
+def test_load_adapter_takes_the_magnitudes_of_dora(tmp_path):
+    model = get_peft_model(load(GPTQ), LoraConfig(target_modules=["v_proj"], use_dora=True))
+    for name, parameter in model.named_parameters():
+        if "magnitude" in name:
+            parameter.data *= 2
+    model.save_pretrained(tmp_path)
+    fresh = load(GPTQ)
+    fresh.load_adapter(str(tmp_path))
+    assert relative_error(logits(fresh), logits(model)) < 1e-4

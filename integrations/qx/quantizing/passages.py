@@ -31,9 +31,10 @@ def read_passages(path: Path, tokenizer: Any, size: int) -> Iterator[Passage]:
     """In chunks of about `size` characters. `-` is standard input."""
     with _open(path) as file:
         head = file.read(size)
-        if re.match(r'\s*\[\s*\{\s*"', head):
+        is_prose = path.suffix.lower() in (".txt", ".md") and _only_starts_as_json(head)
+        if not is_prose and re.match(r'\s*\[\s*\{\s*"', head):
             raise ValueError(f"{path} is a JSON array. Give one record a line, as `jq -c '.[]'` writes them")
-        if path.suffix.lower() not in (".jsonl", ".ndjson") and not re.match(r'\s*\{\s*"', head):
+        if is_prose or (path.suffix.lower() not in (".jsonl", ".ndjson") and not re.match(r'\s*\{\s*"', head)):
             blocks = chain([head], iter(partial(file.read, size), ""))
             yield Passage(_cut(_checked(blocks, path), size))
             return
@@ -48,6 +49,16 @@ def read_passages(path: Path, tokenizer: Any, size: int) -> Iterator[Passage]:
                 raise ValueError(f"{path}, line {number}: {error}") from error
             if text:
                 yield Passage(_cut(iter(partial(io.StringIO(text).read, size), ""), size), is_chat)
+
+
+def _only_starts_as_json(head: str) -> bool:
+    """Whether its first JSON value is followed by words, and not by another record."""
+    text = head.lstrip()
+    try:
+        _, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return False
+    return text[end:].lstrip()[:1].isalnum()
 
 
 def _open(path: Path) -> AbstractContextManager[TextIO]:

@@ -1,6 +1,6 @@
-"""Whole weights in an adapter, such as an embedding with added tokens, when transformers' `load_adapter` reads it.
+"""Tensors of an adapter that transformers' `load_adapter` would pass over.
 
-That loader passes over a `weight` that the model's state dict lacks, and a packed module's does.
+They are the whole weight of a packed module, such as an embedding with added tokens, and DoRA's magnitudes.
 """
 
 from __future__ import annotations
@@ -22,7 +22,13 @@ def install() -> None:
 def _load_tensors(original: Callable[..., Any], model: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     if getattr(model, "quantization_method", None) == "qx" and getattr(model, "_hf_peft_config_loaded", False):
         _unpack_replaced(model, state_dict)
+        state_dict = {_parameter_name(key): tensor for key, tensor in state_dict.items()}
     return original(model, state_dict, *args, **kwargs)
+
+
+def _parameter_name(key: str) -> str:
+    """PEFT saves a magnitude under its module's name."""
+    return f"{key}.weight" if key.endswith(".lora_magnitude_vector") else key
 
 
 def _unpack_replaced(model: Any, tensors: dict[str, Any]) -> None:
