@@ -236,6 +236,7 @@ def _load(
     wants_report = kwargs.pop("output_loading_info", False)
 
     load = Load(checkpoint, source.name, kwargs.get("key_mapping"), any(map(kwargs.get, _PARALLEL_OPTIONS)))
+    load.ignore_mismatched_sizes = bool(kwargs.get("ignore_mismatched_sizes"))
     token = current_load.set(load)
     try:
         kwargs |= {"config": _without_quantization(config, checkpoint), "quantization_config": settings}

@@ -113,7 +113,9 @@ class GgufFile:
         info = self.info(name)
         if (info.type_name, info.shape) != ("float32", (length,)):
             raise self.fault(f"{name} is {info.type_name} {list(info.shape)}, but must be float32 [{length}]")
-        factors = info.stored().read_bits().view("float32").tolist()
+        with info.path.open("rb") as file:  # not through the tensor, which would import NumPy
+            file.seek(info.offset)
+            factors = array("f", file.read(info.nbytes)).tolist()
         if not all(0 < factor < math.inf for factor in factors):
             raise self.fault(f"{name} holds a value that is not finite and positive")
         self.read_tensors.add(name)
