@@ -138,7 +138,9 @@ def check_lora(tiny, folder):
     before.backward()
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     has_experts = any(".experts.0." in name for name in layers)
-    assert has_experts == any(".experts." in name and p.grad is not None and p.grad.any() for name, p in trained.items())
+    assert has_experts == any(
+        ".experts." in name and p.grad is not None and p.grad.any() for name, p in trained.items()
+    )
     torch.optim.Adam(trained.values(), lr=1e-3).step()
     assert loss() < before
 

@@ -15,8 +15,8 @@ from quant_methods.checkpoint.gguf import views
 from quant_methods.checkpoint.gguf.config import read_architecture
 from quant_methods.checkpoint.gguf.header import Header, TensorInfo, read_header
 from quant_methods.errors import CheckpointError
-from quant_methods.families.projectors import projector_of_config
 from quant_methods.families.names import common_name, is_expert
+from quant_methods.families.projectors import projector_of_config
 from quant_methods.families.spec import Entries, Entry, Fused, Shape, Tensor
 from quant_methods.families.storage import storage_of
 from quant_methods.families.table import families, require_family
