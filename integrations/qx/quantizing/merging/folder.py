@@ -14,6 +14,7 @@ from torch import nn
 
 from quant_methods.checkpoint import open_checkpoint
 from quant_methods.checkpoint.documents import read_json
+from quant_methods.checkpoint.handover import check_side_documents
 from quant_methods.checkpoint.settings import SIDE_FILES
 from quant_methods.checkpoint.tensors import ITEM_SIZES, StoredTensor, transposed
 from quant_methods.errors import CheckpointError
@@ -45,6 +46,7 @@ class FolderTarget(Target):
     """Changes go by the keys of the dense weights that they would be in the base."""
 
     def __init__(self, source: Source, base: Skeleton, out: Path, wider: int | None, writing: dict[str, Any]) -> None:
+        check_side_documents(source.location)  # they are copied last
         self._source, self._out, self._writing = source, out, writing
         self._weights = {f"{name}.weight": weight for name, weight in find_weights(source.stored).items()}
         self._keys = {common_name(key): key for key in (*source.stored.tensors, *self._weights)}
