@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import gguf
 import pytest
@@ -16,6 +17,8 @@ from quant_methods.quantize.merging.blocks import merge_blocks
 from quant_methods.quantize.merging.survival import share_kept
 from qx.cli import main
 from qx.quantizing import merge
+from qx.quantizing.merging.pipeline import _judge
+from qx.quantizing.merging.trial import Perplexities
 from tests.corpus import about, corpus_folder, corpus_folders
 from tests.transformers.helpers import ARCHITECTURES, GGUF, GPTQ, MOE, assert_same_bits, load, logits, saved_tensors
 
@@ -106,6 +109,7 @@ def test_families_keep_the_effect(base, tmp_path):
     assert 0.85 < effect_kept(base, adapter, out) < 1.15
 
 
+@pytest.mark.slow
 def test_an_adapted_embedding_leaves_its_tied_head_as_it_was(tmp_path):
     base, out = ARCHITECTURES / "gemma3.gguf", tmp_path / "out.gguf"
     adapter = adapter_for(base, tmp_path, 0.002, ["embed_tokens"])
@@ -115,6 +119,7 @@ def test_an_adapted_embedding_leaves_its_tied_head_as_it_was(tmp_path):
     assert 0.85 < effect_kept(base, adapter, out) < 1.15
 
 
+@pytest.mark.slow
 def test_a_type_with_no_encoder_is_refused_until_it_may_be_widened(tmp_path):
     base, out = shutil.copyfile(BASE, tmp_path / "base.gguf"), tmp_path / "out.gguf"
     reader, writer = gguf.GGUFReader(BASE), gguf.GGUFWriter(base, "llama")
@@ -137,7 +142,8 @@ def test_a_type_with_no_encoder_is_refused_until_it_may_be_widened(tmp_path):
     assert 0.9 < effect_kept(base, adapter, out) < 1.1
 
 
-@pytest.mark.parametrize("source", [GPTQ, AWQ, pytest.param(EXL3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [GPTQ, AWQ, EXL3])
 def test_a_folder_keeps_its_format_and_its_other_tensors(source, tmp_path):
     base, out = corpus_folder(source), tmp_path / "out"
     adapter = adapter_for(base, tmp_path, 0.04 if source == EXL3 else 0.01)  # 3 bits have coarser steps
@@ -152,6 +158,7 @@ def test_a_folder_keeps_its_format_and_its_other_tensors(source, tmp_path):
     assert 0.85 < effect_kept(base, adapter, out) < 1.15
 
 
+@pytest.mark.slow
 @pytest.mark.corpus
 @pytest.mark.parametrize(
     "base",
@@ -191,6 +198,15 @@ def test_a_merge_that_keeps_too_little_writes_nothing(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["adapter"]
 
 
+def test_a_lost_gain_fails_on_the_users_text_and_warns_on_the_models_own(caplog):
+    found, target = Perplexities(20, 10, 14, gain_kept=0.5), SimpleNamespace(advice="Widen it")
+    with pytest.raises(CheckpointError, match=r"keeps 50% of the adapter's gain.*Widen it"):
+        _judge(found, 0.9, target, is_users_text=True)
+    _judge(found, 0.9, target, is_users_text=False)
+    assert "keeps 50%" in caplog.text
+
+
+@pytest.mark.slow
 def test_a_stopped_merge_resumes_to_the_same_bytes(tmp_path):
     def stop(stage, done, total, layer):
         if layer and "attn_v" in layer.name:

@@ -80,6 +80,33 @@ def fully_sharded(folder):
         sharded = torch.cat([p.grad.full_tensor().flatten() for p in model.parameters() if p.requires_grad])
         whole = torch.cat([p.grad.flatten() for p in alone.parameters() if p.requires_grad])
         assert relative_error(sharded, whole) < 1e-4, source
+    mixed_precision()
+
+
+def mixed_precision():
+    """float32 adapters, gathered as bfloat16. The cast must leave the packed bytes alone."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    from tests.transformers.test_lora import with_lora
+
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    mesh, batch = distributed.init_device_mesh("cpu", (2,)), IDS.view(2, 1, 4)
+    for source, dtype in (GPTQ, torch.float32), (ARCHITECTURES / "gemma3.gguf", torch.bfloat16):
+        alone, model = (with_lora(load(source, dtype)).train() for _ in range(2))
+        for parameter in alone.parameters():
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.bfloat16()
+        for module in (*model.model.model.layers, model):
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+        output = model(batch[distributed.get_rank()], labels=batch[distributed.get_rank()])
+        assert output.logits.dtype == torch.bfloat16
+        output.loss.backward()
+        for ids in batch:
+            (alone(ids, labels=ids).loss / 2).backward()
+        sharded = torch.cat([p.grad.full_tensor().flatten() for p in model.parameters() if p.requires_grad])
+        whole = torch.cat([p.grad.flatten() for p in alone.parameters() if p.requires_grad])
+        assert sharded.dtype == torch.float32
+        assert relative_error(sharded, whole) < 0.02, (source, relative_error(sharded, whole))
 
 
 @pytest.mark.parametrize("job", [tensor_parallel, data_parallel, fully_sharded])
