@@ -23,7 +23,7 @@ def install(package: ModuleType) -> None:
 
 def _share_source(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
     model_options = kwargs.get("model_kwargs") or {}
-    path = args[0] if args else kwargs.get("model_name_or_path")
+    path = args[0] if args else kwargs["model_name_or_path"]
     if as_qx_config(model_options.get("quantization_config")) is not None:
         _, gguf_file = find_checkpoint(path, model_options.get("gguf_file"), **file_options(model_options))
         source = {"quantization_config": model_options["quantization_config"], "gguf_file": gguf_file}
