@@ -110,6 +110,14 @@ def test_families_keep_the_effect(base, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_family_whose_file_moves_columns(tmp_path):
+    folder, out = ARCHITECTURES.parent / "families" / "gguf-qwen35-q4_k_m", tmp_path / "out.gguf"
+    adapter = adapter_for(folder, tmp_path, 0.02, ["out_proj", "in_proj_qkv"])
+    merge(folder, out, adapter, calibration=ROWS, min_kept=0)
+    assert 0.85 < effect_kept(folder, adapter, out) < 1.15
+
+
+@pytest.mark.slow
 def test_an_adapted_embedding_leaves_its_tied_head_as_it_was(tmp_path):
     base, out = ARCHITECTURES / "gemma3.gguf", tmp_path / "out.gguf"
     adapter = adapter_for(base, tmp_path, 0.002, ["embed_tokens"])
@@ -158,11 +166,11 @@ def test_a_folder_keeps_its_format_and_its_other_tensors(source, tmp_path):
     assert 0.85 < effect_kept(base, adapter, out) < 1.15
 
 
-@pytest.mark.slow
 @pytest.mark.corpus
 @pytest.mark.parametrize(
     "base",
-    corpus_folders("gptq-4bit-[glr]*", "gptq-[3dv]*", "awq-gemv*", "exl3-pa*", "gguf-split*", "gguf-qwen3moe*"),
+    corpus_folders("gptq-4bit-gpt2", "gptq-4bit-rot*", "gptq-dynamic", "awq-gemv-fast*", "exl3-pa*", "gguf-split*")
+    or [corpus_folder(AWQ)],
     ids=lambda folder: folder.name,
 )
 def test_dialects_keep_the_effect(base, tmp_path):

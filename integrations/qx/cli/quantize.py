@@ -102,6 +102,9 @@ def _is_merge(args: argparse.Namespace) -> bool:
 
 
 def _merge(args: argparse.Namespace) -> None:
+    if args.mmproj:
+        raise ValueError("--mmproj does not apply to a merge: the base's projector serves the result as it is")
+
     from transformers.utils.logging import disable_progress_bar
 
     from qx.quantizing import merge

@@ -53,7 +53,8 @@ class FolderTarget(Target):
         self._pairs: dict[str, tuple[StoredTensor, StoredTensor | None]] = {}  # merged, and as it was
         self.advice = ADVICE[source.stored.quantization["quant_method"]]
 
-        skeleton, readers = source.skeleton, {}
+        skeleton = source.skeleton
+        readers: dict[str, nn.Module | None] = {}
         layers = (layer for layer in skeleton.model.modules() if isinstance(layer, LINEAR))
         layer_of: dict[str, nn.Module] = {skeleton.key(layer): layer for layer in layers if skeleton.may_change(layer)}
         for key, merged in skeleton.tensors.items():

@@ -26,7 +26,7 @@ from qx.quantizing.merging.changes import Change, Target, Tensors
 from qx.quantizing.merging.folder import ADVICE, FolderTarget
 from qx.quantizing.merging.gguf import GgufTarget, wider_type
 from qx.quantizing.merging.trial import AdaptedText, Perplexities, compare
-from qx.quantizing.skeleton import Skeleton
+from qx.quantizing.skeleton import Skeleton, matrix
 from qx.quantizing.source import Progress, Source, save_whole
 
 logger = logging.getLogger(__name__)
@@ -82,12 +82,13 @@ def merge(
     target = _target(source, Path(out), wider, force, max_shard_size)
     if not target.changes:
         raise CheckpointError(f"the adapter {adapter} changes no weight")
-    widest = max((layer.weight.shape[-1] for change in target.changes for layer in change.readers if layer), default=1)
+    readers = (layer for change in target.changes for layer in change.readers if layer)
+    widest = max((matrix(layer).shape[1] for layer in readers), default=1)
     reads_text = method is None and source.skeleton.reads_text
     text = AdaptedText(source, shape, calibration, widest // 2) if reads_text else None
 
-    job = {"command": "merge", "qx": version("qx-quant"), "file": source.gguf_file, "wider": wider}
-    job |= {"text": text and [text.digest, rows, row_length, seed]}
+    job: dict[str, object] = {"command": "merge", "qx": version("qx-quant"), "file": source.gguf_file, "wider": wider}
+    job |= {"text": [text.digest, rows, row_length, seed] if text else None}
     with target.staged(job) as folder:
         run, scored = _Run(target, folder, progress), None
         if text:
