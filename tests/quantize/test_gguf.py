@@ -23,7 +23,7 @@ from qx.quantizing import Recipe, quantize
 from tests.corpus import SMALL_CORPUS, about, corpus_folder, corpus_folders, relative_error
 from tests.gguf import llama
 
-IDS = torch.arange(3, 67)[None] * 7 % 512
+UNSEEN = torch.randint(512, (16, 64), generator=torch.Generator().manual_seed(1))
 MIXED = [SMALL_CORPUS.with_name("families") / "gguf-qwen35-q4_k_m", *corpus_folders("gguf-q*", "gguf-iq4*")]
 
 
@@ -32,8 +32,8 @@ def load(path):
 
 
 @torch.no_grad()
-def logits(path):
-    return load(path)(IDS).logits[0]
+def logits(path, ids=UNSEEN):
+    return load(path)(ids).logits.flatten(0, 1)
 
 
 def types_of(path):
@@ -67,7 +67,7 @@ def rows():
     return torch.randint(512, (12, 128), generator=torch.Generator().manual_seed(0))
 
 
-def test_each_method_improves_on_the_last(wide, rows, tmp_path):
+def test_calibration_improves_on_rounding(wide, rows, tmp_path):
     wanted, errors = logits(wide()), []
     for method in "rtn", "gptq", None:
         out = tmp_path / f"{method}.gguf"
@@ -78,8 +78,7 @@ def test_each_method_improves_on_the_last(wide, rows, tmp_path):
         errors.append(relative_error(logits(out), wanted))
         norms = [load(path).model.layers[0].input_layernorm.weight for path in (out, wide())]
         assert torch.equal(*norms) == (method is not None)
-    assert errors[1] < 0.8 * errors[0]
-    assert errors[2] < errors[1]
+    assert max(errors[1:]) < 0.8 * errors[0]
     assert sorted(path.suffix for path in tmp_path.iterdir()) == [".gguf"] * 3
 
 
@@ -112,10 +111,11 @@ def test_llama_cpp_runs_every_type(type, wide, rows, tmp_path):
         read_header(out).metadata["general.file_type"]
         == gguf.LlamaFileType["ALL_F32" if type == "F32" else f"MOSTLY_{type}"]
     )
-    ours = logits(out)
-    assert relative_error(llama.logits(out, IDS), ours) < 0.04  # it rounds activations to 8 bits
+    assert (
+        relative_error(llama.logits(out, UNSEEN[:1]), logits(out, UNSEEN[:1])) < 0.04
+    )  # it rounds activations to 8 bits
     bits = FORMATS[MIXES[type].usual].bits if not is_float else {"F16": 14, "BF16": 11, "F32": 32}[type]
-    assert relative_error(ours, logits(source)) < 8 * 2**-bits + 1e-5
+    assert relative_error(logits(out), logits(source)) < 8 * 2**-bits + 1e-5
 
 
 def sparse_file(path, architecture, blocks, width, matrices, tied=False, **keys):

@@ -63,7 +63,8 @@ class Sizer:
         self._budget = size - smallest + sum(_nbytes(self._free[name], it) for name, it in narrowest.items())
 
     def choose(self, skeleton: Skeleton, rows: Tensor, seed: int, progress: Progress) -> dict[str, str]:
-        layout, walk, options = self._layout, Walk(skeleton, rows), {}
+        layout, walk = self._layout, Walk(skeleton, rows)
+        options: dict[str, dict[str, Option]] = {}
         layers = {it for block in skeleton.blocks for it in block.modules() if isinstance(it, LINEAR)}
         tensors = (it for it in layout.plan.tensors if it.name.endswith(EMBEDDING))  # gradients flow back to these
         modules = layers | {layout.head, *(table for tensor in tensors for table in layout.tables(tensor))}
