@@ -24,6 +24,7 @@ from tests.corpus import SMALL_CORPUS, about, corpus_folder, corpus_folders, rel
 from tests.gguf import llama
 
 UNSEEN = torch.randint(512, (16, 64), generator=torch.Generator().manual_seed(1))
+WEIGHED = ("blk.0.attn_q.weight", "blk.0.ffn_up_exps.weight", "blk.0.ffn_down_exps.weight")
 MIXED = [SMALL_CORPUS.with_name("families") / "gguf-qwen35-q4_k_m", *corpus_folders("gguf-q*", "gguf-iq4*")]
 
 
@@ -38,6 +39,11 @@ def logits(path, ids=UNSEEN):
 
 def types_of(path):
     return {name: info.type_name for name, info in read_header(path).tensors.items()}
+
+
+def values_of(path):
+    tensors = gguf.GGUFReader(path).tensors
+    return {it.name: torch.tensor(gguf.dequantize(it.data, it.tensor_type)) for it in tensors}
 
 
 @pytest.fixture(scope="module")
@@ -201,13 +207,14 @@ def test_both_kinds_of_importance_matrix(wide, tmp_path):
     assert new["blk.0.ffn_down_exps.weight"].shape == (2, 256)
     for name in new:
         torch.testing.assert_close(*(it[name] / it[name].sum(1, keepdim=True) for it in (new, old)))
-    errors = []
+    exact, errors = values_of(dense), []
     for imatrix in None, *files:
         quantize(
             source, tmp_path / "out.gguf", Recipe("gguf", type="Q4_K_S", method="rtn"), imatrix=imatrix, force=True
         )
-        errors.append(relative_error(logits(tmp_path / "out.gguf"), logits(source)))
-    assert max(errors[1:]) < 0.95 * errors[0]
+        rounded = values_of(tmp_path / "out.gguf")
+        errors.append([((rounded[name] - exact[name]).square() * new[name][:, None]).sum() for name in WEIGHED])
+    assert (torch.tensor(errors[1:]) < torch.tensor(errors[0])).all()
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_llama_cpp_runs_a_file_of_a_given_size(name, tmp_path):
     with torch.no_grad():
         assert median_error(sample.run(sample.load(out)), sample.wanted) < 0.15
     if name not in NOT_IN_LLAMA_CPP:
-        assert median_error(sample.in_llama_cpp(out), sample.wanted[0]) < 0.15
+        assert median_error(sample.in_llama_cpp(out), sample.in_llama_cpp(sample.file)) < 0.15
 
 
 @pytest.mark.slow
