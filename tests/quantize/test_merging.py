@@ -174,7 +174,8 @@ def test_a_folder_keeps_its_format_and_its_other_tensors(source, tmp_path):
     ids=lambda folder: folder.name,
 )
 def test_dialects_keep_the_effect(base, tmp_path):
-    adapter = adapter_for(base, tmp_path, 0.02, ["c_attn"] if "gpt2" in base.name else ["v_proj", "down_proj"])
+    size, targets = (0.1, ["c_attn"]) if "gpt2" in base.name else (0.02, ["v_proj", "down_proj"])  # above the noise
+    adapter = adapter_for(base, tmp_path, size, targets)
     out = tmp_path / ("out.gguf" if base.name.startswith("gguf") else "out")
     merge(base, out, adapter, method="rtn", gguf_file=about(base).get("gguf_file"))
     assert 0.8 < effect_kept(base, adapter, out) < 1.2
