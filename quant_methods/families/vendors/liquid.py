@@ -7,7 +7,7 @@ import math
 from quant_methods.families import keys, parts
 from quant_methods.families.keys import Bias, Fixed, Key, Required
 from quant_methods.families.rope import Rope
-from quant_methods.families.spec import Config, Entries, Family
+from quant_methods.families.spec import Config, Entries, Family, without
 
 LFM = (
     *(*keys.SIZES, keys.Heads("conv"), keys.FEED_FORWARD, keys.RMS_EPSILON, keys.POOLING, Rope()),
@@ -40,13 +40,14 @@ def _layer(config: Config, index: int) -> Entries:
 
 
 def _with_true_width(config: Config) -> Config:
+    plain = without(config, "block_ffn_dim_multiplier", "block_multiple_of")
     if not config.get("block_auto_adjust_ff_dim"):
-        return config
+        return plain
     inner = int(2 * config["intermediate_size"] / 3)
     if config["block_ffn_dim_multiplier"] is not None:
         step = config["block_multiple_of"]
         inner = step * math.ceil(int(config["block_ffn_dim_multiplier"] * inner) / step)
-    return config | {"intermediate_size": inner, "block_auto_adjust_ff_dim": False}
+    return plain | {"intermediate_size": inner, "block_auto_adjust_ff_dim": False}
 
 
 LFM2 = Family(
