@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from quant_methods.errors import CheckpointError
+from tests.formats.fp8_peer import fp8_in_transformers
 from tests.formats.helpers import E2M1, read_layer, sample
 
 GPTQMODEL = {"quant_method": "fp8", "format": "float8_e4m3fn", "weight_scale_semantics": "inverse"}
@@ -13,10 +13,6 @@ GPTQMODEL = {"quant_method": "fp8", "format": "float8_e4m3fn", "weight_scale_sem
 def fp8(*shape):
     torch.manual_seed(0)
     return (100 * torch.randn(shape)).clamp(-448, 448).to(torch.float8_e4m3fn)
-
-
-def as_transformers_reads(weight, scale):
-    return Fp8Dequantize(None).convert({"weight": weight, "weight_scale_inv": scale})["weight"].float()
 
 
 @pytest.mark.parametrize(
@@ -43,7 +39,7 @@ def test_gptqmodels_scales_divide(settings, shape):
 def test_mxfp8_matches_transformers(settings):
     tensors = {"weight": fp8(20, 96), "weight_scale_inv": torch.randint(120, 130, (20, 3), dtype=torch.uint8)}
     found = read_layer(tensors, {"quant_method": "mxfp8"} | settings)
-    assert torch.equal(found, as_transformers_reads(*tensors.values()))
+    assert torch.equal(found, fp8_in_transformers(*tensors.values()))
 
 
 def test_mistrals_names_for_scales():
@@ -69,7 +65,7 @@ def test_expert_dtype_fp4_holds_for_any_model_type(settings, config):
     tensors = {"weight": fp8(20, 32).view(torch.int8), "weight_scale_inv": 2.0 ** torch.randint(-5, 5, (20, 2))}
     quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]} | settings
     found = read_layer(tensors, quantization, "mlp.experts.0.up_proj", config | {"model_type": "qwen3_moe"})
-    assert torch.equal(found, as_transformers_reads(*tensors.values()))
+    assert torch.equal(found, fp8_in_transformers(*tensors.values()))
 
 
 @pytest.mark.parametrize("algorithm", ["MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8", "MIXED_PRECISION"])
@@ -100,7 +96,7 @@ def test_modelopts_nvfp4_may_have_groups_of_32(settings):
 def test_modelopts_fp8_blocks_have_the_size_of_the_config():
     tensors = {"weight": fp8(192, 192), "weight_scale": torch.rand(2, 1, 2, 1)}
     found = read_layer(tensors, {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO", "group_size": 96})
-    assert torch.equal(found, as_transformers_reads(tensors["weight"], tensors["weight_scale"].view(2, 2)))
+    assert torch.equal(found, fp8_in_transformers(tensors["weight"], tensors["weight_scale"].view(2, 2)))
 
 
 @pytest.mark.parametrize(

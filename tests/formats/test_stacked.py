@@ -7,12 +7,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import FineGrainedFP8Config
-from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from quant_methods.checkpoint import Checkpoint
 from quant_methods.checkpoint.shards import read_header
 from quant_methods.errors import CheckpointError
 from quant_methods.formats import find_weights, save_weights
+from tests.formats.fp8_peer import fp8_in_transformers
 from tests.formats.helpers import E2M1, dense, in_memory, raw
 
 EXPERTS, FIRST, LAST = 3, "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
@@ -67,7 +68,7 @@ def test_stacks_written_by_transformers_are_read_as_it_reads_them(read, inputs_f
     tensors = Fp8Quantize(quantizer).convert(transposed(weights) if inputs_first else weights)
     for key, found in zip(weights, read(tensors, settings.to_dict()), strict=True):
         scales = tensors[f"{key}_scale_inv"]
-        wanted = Fp8Dequantize(quantizer).convert({"weight": tensors[key], "weight_scale_inv": scales})["weight"]
+        wanted = fp8_in_transformers(tensors[key], scales)
         assert torch.equal(found, wanted.mT if inputs_first else wanted)
 
 
@@ -127,10 +128,9 @@ def test_stacked_fp4_experts_among_fp8_layers_match_transformers(read):
     for key, rows, columns in (FIRST, 64, 96), (LAST, 96, 32):
         tensors[key] = torch.randint(-128, 128, (EXPERTS, rows, columns // 2), dtype=torch.int8)
         tensors[f"{key}_scale_inv"] = 2.0 ** torch.randint(-4, 4, (EXPERTS, rows, columns // 32))
-    found = read(tensors, FineGrainedFP8Config(expert_dtype="fp4").to_dict())
+    found = read(tensors, FineGrainedFP8Config().to_dict() | {"expert_dtype": "fp4"})
     for key, weights in zip((FIRST, LAST), found, strict=True):
-        given = {"weight": tensors[key], "weight_scale_inv": tensors[f"{key}_scale_inv"]}
-        assert torch.equal(weights, Fp8Dequantize(None).convert(given)["weight"])
+        assert torch.equal(weights, fp8_in_transformers(tensors[key], tensors[f"{key}_scale_inv"]))
 
 
 def test_granites_stacks_in_compressed_tensors(read):
