@@ -67,11 +67,19 @@ class Conversions:
         modules = dict(model.named_modules())
         mixtures = {name: stacked_names(module) for name, module in modules.items() if is_stacked(module)}
         stacks = [f"{name}.{stack}" for name, names in mixtures.items() for stack in names if "." not in stack]
-        names = [name for name, module in modules.items() if _takes_lora(name, module)]
+        called = self._called_modules(model)
+        names = [name for name, module in modules.items() if _takes_lora(name, module) and module in called]
         norms = [name for name, m in modules.items() if "Norm" in type(m).__name__ and list(m.parameters())]
         options = {"target_modules": names, "target_parameters": stacks, "modules_to_save": norms[:1]}
         wanted = self._merge(model, self.dense, "on-dense", **options)
         assert usual_error(self.dequantized(self.rounded, "both", "--adapter", self.folder / "on-dense"), wanted) < 0.06
+
+    def _called_modules(self, model):
+        """A model that multiplies by a layer's weight itself passes its adapter by, until that is merged."""
+        called = set()
+        with nn.modules.module.register_module_forward_pre_hook(lambda module, inputs: called.add(module)):
+            self.tiny.run(model)
+        return called
 
     def _merge(self, model, source, name, **options):
         before = self.tiny.run(model)
