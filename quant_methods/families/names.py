@@ -14,6 +14,9 @@ ROUTERS = ("gate", "router", "shared_expert_gate")
 # A pattern for the keys of towers, and of what joins them to the language model.
 MULTIMODAL_MODULES = r"(^|\.)\w*(vision|visual|audio|multi_modal|projector|connector|image_tower|video_tower)\w*\."
 
+# The tokens around a picture's placeholder, for processors that do not name them. Without, two pictures run together.
+IMAGE_FRAMES = {"<|image_pad|>": ("<|vision_start|>", "<|vision_end|>")}
+
 # An expert's gate, up and down projections.
 EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 NUMBERED_PROJECTIONS = ("w1", "w3", "w2")

@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from quant_methods.families.names import IMAGE_FRAMES
+
 if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
@@ -41,7 +43,8 @@ def encode_with_images(processor: Any, args: argparse.Namespace, images: list[Im
     mark = str(getattr(processor, "image_token", ""))
     inputs = _in_template(processor, args, content)
     if inputs is None:
-        framed = getattr(processor, "vision_start_token", "") + mark + getattr(processor, "vision_end_token", "")
+        start, end = IMAGE_FRAMES.get(mark, ("", ""))
+        framed = getattr(processor, "vision_start_token", start) + mark + getattr(processor, "vision_end_token", end)
         text = prompt if mark in prompt else framed * len(images) + prompt
         if mark and text.count(mark) != len(images):
             raise ValueError(f"the prompt has {mark} {text.count(mark)} times, for {len(images)} pictures")
