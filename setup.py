@@ -15,6 +15,8 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, CompileError
 
 KERNELS = Path("quant_methods/kernels/cpu/src")
+QUANTIZE = Path("quant_methods/quantize")
+QUANTIZE_HEADERS = [str(QUANTIZE / "buffer.h")]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 ISA_FLAGS = {
     "x86_64": {
@@ -108,9 +110,12 @@ setup(
             depends=sorted(map(str, KERNELS.glob("*.h"))),
             **GOMP,
         ),
-        extension("quant_methods.quantize._viterbi", ["quant_methods/quantize/viterbi.cpp"], ["-O3"]),
+        extension("quant_methods.quantize._viterbi", [QUANTIZE / "viterbi.cpp"], ["-O3"], depends=QUANTIZE_HEADERS),
         extension(
-            "quant_methods.quantize.ggml._rounding", ["quant_methods/quantize/ggml/rounding.cpp"], ["-O3", "-Wno-psabi"]
+            "quant_methods.quantize.ggml._rounding",
+            [QUANTIZE / "ggml/rounding.cpp"],
+            ["-O3", "-Wno-psabi"],
+            depends=QUANTIZE_HEADERS,
         ),
     ],
     cmdclass={"build_ext": BuildEachForItsIsa},

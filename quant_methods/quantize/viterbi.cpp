@@ -15,6 +15,8 @@
 #include <new>
 #include <vector>
 
+#include "buffer.h"
+
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <immintrin.h>
 #define HAS_AVX2_KERNEL
@@ -174,20 +176,6 @@ template <int K> bool search_rings(const int16_t* codebook, const int16_t* targe
 
 constexpr decltype(&search_rings<1>) SEARCHES[] = {search_rings<1>, search_rings<2>, search_rings<3>, search_rings<4>,
                                                    search_rings<5>, search_rings<6>, search_rings<7>, search_rings<8>};
-
-struct Buffer : Py_buffer {
-  Buffer() : Py_buffer{} {}
-  ~Buffer() { PyBuffer_Release(this); }
-
-  bool open(PyObject* source, const char* name, const char* wanted_format, int flags) {
-    if (PyObject_GetBuffer(source, this, flags | PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0) return false;
-    if (std::strcmp(format, wanted_format) == 0 && reinterpret_cast<uintptr_t>(buf) % itemsize == 0) return true;
-    PyErr_Format(PyExc_ValueError, "%s must be aligned items of the format '%s'", name, wanted_format);
-    return false;
-  }
-
-  Py_ssize_t count() const { return len / itemsize; }
-};
 
 PyObject* search(PyObject*, PyObject* arguments) {
   PyObject *codebook_object, *targets_object, *symbols_object;

@@ -10,6 +10,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "../buffer.h"
+
 // Everything is inlined into one function for each instruction set.
 #define INLINE inline __attribute__((always_inline))
 
@@ -350,21 +352,6 @@ void round_task(const Task& task, bool vectorised) {
 #endif
   round_portably(task);
 }
-
-struct Buffer : Py_buffer {
-  Buffer() : Py_buffer{} {}
-  ~Buffer() { PyBuffer_Release(this); }
-
-  bool open(PyObject* source, const char* name, const char* wanted_format, int flags) {
-    if (PyObject_GetBuffer(source, this, flags | PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0) return false;
-    if (std::strcmp(format, wanted_format) == 0 && reinterpret_cast<uintptr_t>(buf) % itemsize == 0) return true;
-    PyErr_Format(PyExc_ValueError, "%s must be aligned items of the format '%s'", name, wanted_format);
-    return false;
-  }
-
-  Py_ssize_t count() const { return len / itemsize; }
-  float* floats() const { return len ? static_cast<float*>(buf) : nullptr; }
-};
 
 PyObject* round_rows(PyObject*, PyObject* arguments) {
   Task task{};
