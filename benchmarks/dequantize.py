@@ -18,13 +18,13 @@ from typing import NamedTuple
 
 from benchmarks import llama_cpp, models
 from quant_methods.checkpoint import open_checkpoint
-from quant_methods.export.dense import dense_checkpoint, write_tensors
-from quant_methods.export.writer import CheckpointWriter
+from quant_methods.checkpoint.writing.writer import CheckpointWriter
+from quant_methods.dense.dequantizing import dense_checkpoint, write_tensors
 
 PEER_PYTHON = Path(__file__).parents[1] / ".venv-gptqmodel" / "bin" / "python"
 # Each is set-up, then the conversion of argv[1] into argv[2].
 QX = (
-    "import quant_methods.export.dense\nfrom qx.cli import main",
+    "import quant_methods.dense.dequantizing\nfrom qx.cli import main",
     "assert main(['dequantize', *sys.argv[1:], '--dtype', 'bfloat16']) == 0",
 )
 PEER = "from gptqmodel.utils.model_dequant import dequantize_model", "dequantize_model(*sys.argv[1:])"

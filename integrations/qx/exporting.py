@@ -6,10 +6,11 @@ import logging
 import re
 
 from quant_methods.checkpoint.contents import Checkpoint
-from quant_methods.export import completeness, dense
-from quant_methods.export.adapter import Adapter
-from quant_methods.export.blueprint import Blueprint
+from quant_methods.dense import dequantizing
+from quant_methods.dense.adapter import Adapter
+from quant_methods.dense.blueprint import Blueprint
 from quant_methods.families.storage import storage_of
+from quant_methods.inspection import completeness
 
 logger = logging.getLogger(__name__)
 
@@ -21,14 +22,14 @@ def dense_checkpoint(
     device: str = "cpu",
     keep_unused: bool = False,
 ) -> Checkpoint:
-    """`quant_methods.export.dense.dense_checkpoint`, with the best blueprint at hand.
+    """`quant_methods.dense.dequantizing.dense_checkpoint`, with the best blueprint at hand.
 
     `keep_unused` keeps the dense tensors that transformers has no use for, and another engine may have.
     """
     blueprint = _blueprint(checkpoint, adapter)
     if blueprint:
         blueprint.keeps_unused = keep_unused
-    return dense.dense_checkpoint(checkpoint, dtype, adapter, device, blueprint)
+    return dequantizing.dense_checkpoint(checkpoint, dtype, adapter, device, blueprint)
 
 
 def _blueprint(checkpoint: Checkpoint, adapter: Adapter | None) -> Blueprint | None:

@@ -11,7 +11,7 @@ from quant_methods.families.names import FUSIONS
 Source = TypeVar("Source")
 
 
-class Piece(NamedTuple, Generic[Source]):
+class RowRange(NamedTuple, Generic[Source]):
     source: Source
     start: int
     stop: int
@@ -24,11 +24,11 @@ class Piece(NamedTuple, Generic[Source]):
 
 def find_pieces(
     name: str, shapes: dict[str, tuple[int, int]], is_stored: Callable[[str], bool]
-) -> list[Piece[str]] | None:
+) -> list[RowRange[str]] | None:
     """The stored modules that make up one of the model's. `shapes` has the outputs and inputs of all of those."""
     rows = shapes[name][0]
     if is_stored(name):
-        return [Piece(name, 0, rows, rows)]
+        return [RowRange(name, 0, rows, rows)]
     parent, _, leaf = name.rpartition(".")
     for fused, leaves in FUSIONS:
         members = [f"{parent}.{member}" for member in leaves]
@@ -36,13 +36,13 @@ def find_pieces(
             # The output projection takes what the queries give, and the rest is shared evenly.
             first = shapes.get(f"{parent}.o_proj", (0, rows // 3))[1] if len(leaves) == 3 else rows // 2
             sizes = [first] + [(rows - first) // (len(leaves) - 1)] * (len(leaves) - 1)
-            return [Piece(member, 0, size, size) for member, size in zip(members, sizes, strict=True)]
+            return [RowRange(member, 0, size, size) for member, size in zip(members, sizes, strict=True)]
         if leaf in leaves and is_stored(f"{parent}.{fused}") and all(member in shapes for member in members):
             return split_rows(f"{parent}.{fused}", {member: shapes[member][0] for member in members})[name]
     return None
 
 
-def split_rows(source: str, rows: dict[str, int]) -> dict[str, list[Piece[str]]]:
+def split_rows(source: str, rows: dict[str, int]) -> dict[str, list[RowRange[str]]]:
     """The run that each of these modules takes from a stored one, which holds all of their rows in turn."""
     bounds = [0, *accumulate(rows.values())]
-    return {name: [Piece(source, bounds[at], bounds[at + 1], bounds[-1])] for at, name in enumerate(rows)}
+    return {name: [RowRange(source, bounds[at], bounds[at + 1], bounds[-1])] for at, name in enumerate(rows)}

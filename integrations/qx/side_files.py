@@ -6,10 +6,10 @@ import logging
 
 from quant_methods.checkpoint import Checkpoint
 from quant_methods.checkpoint.location import Location
+from quant_methods.checkpoint.writing.side_files import TOKENIZER_FILES, copy_side_files
+from quant_methods.checkpoint.writing.writer import CheckpointWriter
+from quant_methods.dense.adapter import Adapter
 from quant_methods.errors import CheckpointError
-from quant_methods.export.adapter import Adapter
-from quant_methods.export.side_files import TOKENIZER_FILES, copy_side_files
-from quant_methods.export.writer import CheckpointWriter
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""Writing checkpoints, and reading any checkpoint as dense tensors."""
+"""Older import paths, which keep working. The code is in `dense` and `checkpoint.writing`."""

@@ -21,7 +21,7 @@ from quant_methods.formats.marlin import MarlinWeight
 from quant_methods.formats.overrides import Overrides
 from quant_methods.formats.paroquant import ParoWeight
 from quant_methods.formats.rotation import ROTATED_MODULES, RotatedWeight
-from quant_methods.formats.scaled import MXFP4, MXFP8, ScaledWeight, Spelling
+from quant_methods.formats.scaled import MXFP4, MXFP8, ScaledFormat, ScaledWeight
 from quant_methods.formats.stored import StoredWeight
 
 Weights = Iterator[StoredWeight]
@@ -131,7 +131,7 @@ def _fp8(checkpoint: Checkpoint, settings: Settings) -> Weights:
             spelling = replace(MXFP4, scale=suffix)
         else:
             block = _fp8_block(settings_of(name), checkpoint.tensors.get(f"{name}.{suffix}"))
-            spelling = Spelling("FP8", 8, scale=suffix, block=block, scale_divides=divides)
+            spelling = ScaledFormat("FP8", 8, scale=suffix, block=block, scale_divides=divides)
         yield ScaledWeight(name, checkpoint.tensors, spelling)
 
 

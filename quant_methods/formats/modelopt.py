@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from quant_methods.checkpoint.settings import Settings
 from quant_methods.formats.reader import Tensors
-from quant_methods.formats.scaled import FP8, MXFP4, MXFP8, NVFP4, ScaledWeight, Spelling
+from quant_methods.formats.scaled import FP8, MXFP4, MXFP8, NVFP4, ScaledFormat, ScaledWeight
 
 ALGORITHMS = (
     *("fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "mxfp8", "mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"),
@@ -36,7 +36,7 @@ def _entry_of(name: str, by_layer: dict[str, Settings]) -> Settings | None:
     return by_layer.get(name)
 
 
-def _spelling(name: str, tensors: Tensors, settings: Settings) -> Spelling:
+def _spelling(name: str, tensors: Tensors, settings: Settings) -> ScaledFormat:
     codes, scale = tensors[f"{name}.weight"], tensors.get(f"{name}.weight_scale")
     algorithm, size = settings.get("quant_algo", ""), max(settings.get("group_size", 0), 0)
     has_exponents = scale is not None and scale.dtype in ("uint8", "float8_e8m0fnu")

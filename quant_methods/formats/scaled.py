@@ -25,7 +25,7 @@ INPUT_SCALES = "pre_quant_scale"  # ModelOpt's AWQ and SmoothQuant
 
 
 @dataclass(frozen=True)
-class Spelling:
+class ScaledFormat:
     format: str
     bits: int
     codes: str = "weight"
@@ -37,14 +37,14 @@ class Spelling:
     global_scale_divides: bool = False
 
 
-MXFP4 = Spelling("MXFP4", 4, block=(1, 32))
-NVFP4 = Spelling("NVFP4", 4, block=(1, 16), byte_scale_dtype="float8_e4m3fn")
-FP8 = Spelling("FP8", 8)
-MXFP8 = Spelling("FP8", 8, block=(1, 32))
+MXFP4 = ScaledFormat("MXFP4", 4, block=(1, 32))
+NVFP4 = ScaledFormat("NVFP4", 4, block=(1, 16), byte_scale_dtype="float8_e4m3fn")
+FP8 = ScaledFormat("FP8", 8)
+MXFP8 = ScaledFormat("FP8", 8, block=(1, 32))
 
 
 class ScaledWeight(Reader):
-    def __init__(self, name: str, tensors: Tensors, spelling: Spelling) -> None:
+    def __init__(self, name: str, tensors: Tensors, spelling: ScaledFormat) -> None:
         super().__init__(name)
         self.spelling, self.format = spelling, spelling.format
         dtypes = ("uint8", "int8") if spelling.bits == 4 else FLOAT8_TABLES

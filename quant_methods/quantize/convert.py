@@ -18,16 +18,21 @@ from quant_methods.checkpoint.location import Location
 from quant_methods.checkpoint.opening import preview_checkpoint, read_config
 from quant_methods.checkpoint.staging import refuse_full_disk
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
+from quant_methods.checkpoint.writing.side_files import (
+    ADAPTER_FILES,
+    adapter_beside,
+    copy_side_files,
+    leave_adapter_out,
+)
+from quant_methods.checkpoint.writing.writer import MAX_SHARD_SIZE, CheckpointWriter, check_output
+from quant_methods.dense.dequantizing import dense_checkpoint, unquantized_tensors, write_tensors
 from quant_methods.errors import CheckpointError
-from quant_methods.export.dense import dense_checkpoint, unquantized_tensors, write_tensors
-from quant_methods.export.gguf_adapter import write_gguf_adapter
-from quant_methods.export.side_files import ADAPTER_FILES, adapter_beside, copy_side_files, leave_adapter_out
-from quant_methods.export.writer import MAX_SHARD_SIZE, CheckpointWriter, check_output
 from quant_methods.families.names import EMBEDDINGS, HEADS, leaf
 from quant_methods.formats import find_weights
 from quant_methods.formats.activation_scales import without_activation_scales
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.quantize import layouts
+from quant_methods.quantize.gguf_adapter import write_gguf_adapter
 from quant_methods.quantize.layouts import AWQ_VERSIONS, COMPRESSED_TENSORS, GPTQ_FORMATS, Scheme
 from quant_methods.quantize.mlx import MlxCheckpoint
 from quant_methods.quantize.rtn import Rounded
@@ -165,7 +170,7 @@ def _schemes(weights: Mapping[str, StoredWeight], format: str) -> dict[str, Sche
     for name, matrix in matrices.items():
         size = matrix.group_size if matrix.group_size in sizes else -1
         schemes[name] = Scheme(matrix.bits, size, sym, act_order and size > 0)
-        if problem := layouts.obstacle(format, weights[name].shape, schemes[name]):
+        if problem := layouts.unsupported_reason(format, weights[name].shape, schemes[name]):
             raise _refusal(format, f"{name}: {problem}")
     if format in AWQ_VERSIONS and len({scheme.group_size for scheme in schemes.values()}) > 1:
         raise _refusal(format, "the layers differ in group size, and AWQ's config holds one")

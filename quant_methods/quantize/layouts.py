@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quant_methods.checkpoint.tensors import StoredTensor, from_bits
-from quant_methods.export.writer import CheckpointWriter
+from quant_methods.checkpoint.writing.writer import CheckpointWriter
 from quant_methods.families.names import EMBEDDINGS, HEAD, POSITION_EMBEDDINGS, leaf
 from quant_methods.formats.awq import awq_tensors
 from quant_methods.formats.bits import pack_stream
@@ -31,7 +31,7 @@ class Scheme(NamedTuple):
     act_order: bool
 
 
-def obstacle(format: str, shape: tuple[int, int], scheme: Scheme) -> str | None:
+def unsupported_reason(format: str, shape: tuple[int, int], scheme: Scheme) -> str | None:
     """Why the format's readers could not take a matrix [out, in] in this scheme."""
     rows, columns = shape
     if format in GPTQ_FORMATS:

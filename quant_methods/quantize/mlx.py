@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES, StoredTensor, from_bits
+from quant_methods.checkpoint.writing.writer import CheckpointWriter
+from quant_methods.dense.dequantizing import write_tensors
 from quant_methods.errors import CheckpointError
-from quant_methods.export.dense import write_tensors
-from quant_methods.export.writer import CheckpointWriter
 from quant_methods.families.mlx import STACKED_EXPERTS, mlx_config, mlx_model
 from quant_methods.families.names import EMBEDDINGS, EXPERT_KEY, HEAD, MIXTRAL_NAMES, find_module
 from quant_methods.formats.bits import pack_stream

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from quant_methods.families.names import HEAD
 from quant_methods.quantize.ggml.mixes import mix_name
-from quant_methods.quantize.layouts import AWQ_VERSIONS, GPTQ_FORMATS, Scheme, obstacle
+from quant_methods.quantize.layouts import AWQ_VERSIONS, GPTQ_FORMATS, Scheme, unsupported_reason
 from quant_methods.weights.matrices import CODEBOOKS
 
 FORMATS = ("exl3", *GPTQ_FORMATS, *AWQ_VERSIONS, "gguf")
@@ -112,7 +112,7 @@ class Recipe:
         """Whether to quantize a matrix [out, in]. With a `group_size`, one that does not fit is an error instead."""
         if self.format == "exl3" or self.group_size:
             return True
-        return obstacle(self.format, shape, Scheme(int(self.bits), GROUP_SIZES[-1], False, False)) is None
+        return unsupported_reason(self.format, shape, Scheme(int(self.bits), GROUP_SIZES[-1], False, False)) is None
 
     def schemes(self, blocks: Sequence[Shapes], head: tuple[int, int] | None, tied: bool) -> dict[str, Scheme]:
         """For each matrix [out, in] of each block, and for the head if it is to be quantized."""
@@ -131,7 +131,7 @@ class Recipe:
         sym = self.format in GPTQ_FORMATS if self.sym is None else self.sym
         schemes = {name: Scheme(bits[name], size, sym, self.act_order and size > 0) for name in shapes}
         for name, scheme in schemes.items():
-            if problem := obstacle(self.format, shapes[name], scheme):
+            if problem := unsupported_reason(self.format, shapes[name], scheme):
                 raise ValueError(f"{name}: {problem}")
         return schemes
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from quant_methods.export import views
+from quant_methods.dense import views
 from tests.cli.support import edited_copy, error_line, model_path, qx, stock_logits
 from tests.corpus import about, corpus_folder, expected, relative_error
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from benchmarks.dequantize import convert, dense_sizes, tenfold
-from quant_methods.export import views
+from quant_methods.dense import views
 from quant_methods.formats.gptq import gptq_tensors
 from quant_methods.quantize.rtn import round_to_nearest
 from tests.cli.support import QX, edited_copy, error_line, model_path, qx, read_tensors, stock_logits

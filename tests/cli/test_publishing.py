@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from quant_methods.export.writer import CheckpointWriter
+from quant_methods.checkpoint.writing.writer import CheckpointWriter
 from tests.cli.support import edited_copy, qx
 from tests.corpus import corpus_folder, relative_error
 from tests.interruptions import Killed, contents, full_disk, stopped_at

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from quant_methods.export.writer import Blocks, CheckpointWriter
+from quant_methods.checkpoint.writing.writer import Blocks, CheckpointWriter
 
 
 @pytest.fixture

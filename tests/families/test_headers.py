@@ -12,8 +12,8 @@ from quant_methods.checkpoint.gguf.metadata import Metadata
 from quant_methods.checkpoint.gguf.reading import read_tensors
 from quant_methods.checkpoint.tensors import DerivedTensor
 from quant_methods.errors import CheckpointError
-from quant_methods.export.summary import Summary, describe_config
 from quant_methods.families.transforms import ByGroup
+from quant_methods.inspection.summary import Summary, describe_config
 from qx.serving.staging import stage
 from tests.families.cases import CASES
 from tests.families.converting import sample_folder

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from quant_methods.checkpoint import open_checkpoint
+from quant_methods.dense.dequantizing import dense_checkpoint
 from quant_methods.errors import CheckpointError
-from quant_methods.export.dense import dense_checkpoint
 from quant_methods.formats import find_weights
 from quant_methods.formats.awq import awq_tensors
 from quant_methods.quantize.convert import convert

@@ -28,9 +28,9 @@ def run(args: argparse.Namespace) -> None:
     mmproj_file = chosen_mmproj(args, location, gguf_file)
     preview = preview_checkpoint(location, gguf_file, mmproj_file=mmproj_file)
 
-    from quant_methods.export.dense import read_adapter, write_tensors
-    from quant_methods.export.side_files import adapter_to_merge
-    from quant_methods.export.writer import CheckpointWriter, check_output
+    from quant_methods.checkpoint.writing.side_files import adapter_to_merge
+    from quant_methods.checkpoint.writing.writer import CheckpointWriter, check_output
+    from quant_methods.dense.dequantizing import read_adapter, write_tensors
     from qx.exporting import dense_checkpoint
     from qx.side_files import save_side_files
 

@@ -13,8 +13,8 @@ from quant_methods.checkpoint.gguf.parts import open_first_header
 from quant_methods.checkpoint.handover import check_side_documents
 from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.errors import CheckpointError
-from quant_methods.export.summary import MAX_PROBLEMS, Summary, describe_config, describe_weights
 from quant_methods.formats import StoredWeight, find_weights
+from quant_methods.inspection.summary import MAX_PROBLEMS, Summary, describe_config, describe_weights
 from qx.cli.arguments import add_model_arguments
 from qx.cli.mmproj import add_mmproj_arguments, chosen_mmproj
 from qx.cli.terminal import console, one_line, progress_bar, size

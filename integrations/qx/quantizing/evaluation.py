@@ -16,7 +16,7 @@ from quant_methods.checkpoint import find_checkpoint, open_checkpoint
 from quant_methods.checkpoint.contents import Checkpoint
 from quant_methods.checkpoint.location import Location
 from quant_methods.checkpoint.opening import preview_checkpoint
-from quant_methods.export.dense import check_device
+from quant_methods.dense.dequantizing import check_device
 from qx.quantizing.text import as_rows, read_tokens
 from qx.transformers import QxConfig
 from qx.transformers.tokenizer import load_tokenizer

@@ -14,9 +14,9 @@ from quant_methods.checkpoint.gguf.writing.model import Plan, plan_gguf
 from quant_methods.checkpoint.gguf.writing.projector import plan_projector, text_model
 from quant_methods.checkpoint.gguf.writing.settings import simplified
 from quant_methods.checkpoint.location import Location
+from quant_methods.dense import experts
+from quant_methods.dense.views import Tensors
 from quant_methods.errors import CheckpointError
-from quant_methods.export import experts
-from quant_methods.export.views import Tensors
 from quant_methods.families.names import EXPERT_KEY, EXPERT_PROJECTIONS, POOLER
 from quant_methods.families.projectors import has_projector, projector_of_config
 from quant_methods.families.spec import Family

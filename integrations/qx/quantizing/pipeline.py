@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quant_methods.export.dense import write_tensors
-from quant_methods.export.writer import MAX_SHARD_SIZE, CheckpointWriter
+from quant_methods.checkpoint.writing.writer import MAX_SHARD_SIZE, CheckpointWriter
+from quant_methods.dense.dequantizing import write_tensors
 from quant_methods.families.names import HEAD
 from quant_methods.quantize.layer import LayerReport, exl3_config, quantize_layer
 from quant_methods.quantize.layouts import dense_layers, publish, quantization_config

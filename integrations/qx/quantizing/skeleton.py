@@ -14,8 +14,8 @@ from transformers.pytorch_utils import Conv1D
 
 from quant_methods.checkpoint.contents import Checkpoint
 from quant_methods.checkpoint.tensors import DerivedTensor, StoredTensor
+from quant_methods.dense.views import Tensors
 from quant_methods.errors import CheckpointError
-from quant_methods.export.views import Tensors
 from quant_methods.families.names import EXPERT_KEY, HEAD, POOLER, is_multimodal, is_router
 from qx.transformers import experts
 from qx.transformers.meta import fitting_model

@@ -16,9 +16,9 @@ from quant_methods.checkpoint import find_checkpoint, open_checkpoint
 from quant_methods.checkpoint.gguf import read_header
 from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
-from quant_methods.export.dense import read_adapter
-from quant_methods.export.side_files import adapter_to_merge
-from quant_methods.export.views import row_runs
+from quant_methods.checkpoint.writing.side_files import adapter_to_merge
+from quant_methods.dense.dequantizing import read_adapter
+from quant_methods.dense.views import row_runs
 from quant_methods.quantize.layer import LayerReport
 from quant_methods.quantize.recipe import Recipe
 from quant_methods.quantize.rtn import require_finite

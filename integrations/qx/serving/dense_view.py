@@ -15,7 +15,7 @@ from quant_methods.families.names import EXPERT_NAMINGS
 from quant_methods.families.storage import storage_of
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.weights.packed import PackedWeight
-from qx.fusions import Piece
+from qx.fusions import RowRange
 from qx.serving.shapes import DenseShapes
 from qx.serving.tracing import Source, StandIn, labelled
 
@@ -70,7 +70,7 @@ class DenseView:
                 name = name.replace(numbered, spelled)
         return name
 
-    def _regroup(self, name: str, runs: Sequence[Piece[str]]) -> None:
+    def _regroup(self, name: str, runs: Sequence[RowRange[str]]) -> None:
         """Put a module of the architecture in place of the stored ones that it is cut from."""
         parts = [source for source, *_ in runs]
         is_packed = any(part in self._weights for part in parts)

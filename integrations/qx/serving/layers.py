@@ -13,7 +13,7 @@ from quant_methods.kernels import ops
 from quant_methods.kernels.reference.experts import CLAMPED_SWIGLU, GATES
 from quant_methods.weights.packed import PackedWeight
 from qx.serving.support import FLAG_NEEDED, NAME
-from qx.serving.tracing import Piece, Target
+from qx.serving.tracing import RecordedCopy, Target
 
 
 def add_placeholder(layer: nn.Module, name: str, shape: Sequence[int], dtype: torch.dtype, **attributes: Any) -> None:
@@ -156,14 +156,14 @@ class PackedExpertsMethod:
         return out + (layer.w2_bias[ids] * shares[..., None]).sum(1).to(out.dtype)
 
 
-def _by_expert(target: Target, experts: int) -> list[list[Piece]]:
-    groups: list[list[Piece]] = [[] for _ in range(experts)]
+def _by_expert(target: Target, experts: int) -> list[list[RecordedCopy]]:
+    groups: list[list[RecordedCopy]] = [[] for _ in range(experts)]
     for piece in target.pieces.values():
         groups[piece.region.rows.start // (target.size[0] // experts)].append(piece)
     return groups
 
 
-def _fill(pieces: list[Piece], size: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
+def _fill(pieces: list[RecordedCopy], size: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
     matrix = torch.zeros(size, dtype=dtype, device="cpu")
     for (rows, columns), value, _ in pieces:
         assert isinstance(value, torch.Tensor)
@@ -171,7 +171,7 @@ def _fill(pieces: list[Piece], size: tuple[int, int], dtype: torch.dtype) -> tor
     return matrix
 
 
-def _join(pieces: list[Piece], rows: range, target: Target, dtype: torch.dtype) -> PackedWeight:
+def _join(pieces: list[RecordedCopy], rows: range, target: Target, dtype: torch.dtype) -> PackedWeight:
     """Some rows of a target as one weight. Rows of padding become zeros, and columns of padding are left out."""
     pieces = [piece for piece in pieces if piece.region.rows.start < rows.stop and rows.start < piece.region.rows.stop]
     pieces.sort(key=lambda piece: piece.region.rows.start)

@@ -16,7 +16,7 @@ from quant_methods.checkpoint.tensors import StoredTensor
 from quant_methods.errors import CheckpointError
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.weights.matrices import round_up
-from qx.fusions import Piece, find_pieces
+from qx.fusions import RowRange, find_pieces
 
 EXPERT = re.compile(
     r"(?P<experts>(?P<layer>.+)\.\w+\.experts)\.\d+\.(?P<projection>(gate|up|gate_up|down)_proj|w[123])"
@@ -26,7 +26,7 @@ EXPERT = re.compile(
 class DenseShapes(TypedDict):
     sizes: dict[str, tuple[int, int]]  # outputs and inputs, of the modules that their writer padded
     transposed: list[str]  # modules whose dense weight is stored as [inputs, outputs]
-    regrouped: dict[str, list[Piece[str]]]  # modules that the checkpoint fuses or splits differently
+    regrouped: dict[str, list[RowRange[str]]]  # modules that the checkpoint fuses or splits differently
     absent: list[str]  # tensors of the architecture that the checkpoint does not have under that name
 
 

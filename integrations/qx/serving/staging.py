@@ -26,9 +26,9 @@ from quant_methods.checkpoint.handover import check_side_documents, tokenizer_fo
 from quant_methods.checkpoint.opening import preview_checkpoint, read_config
 from quant_methods.checkpoint.tensors import FileTensor
 from quant_methods.errors import CheckpointError
-from quant_methods.export.architecture import without_quantization
 from quant_methods.families.table import family_of_config
 from quant_methods.formats import find_weights
+from quant_methods.inspection.architecture import without_quantization
 from qx.serving.shapes import DenseShapes, dense_shapes
 from qx.serving.support import FLAG_NEEDED
 

@@ -1,8 +1,9 @@
 """Tensors without storage, which record what an engine's weight loader does.
 
 The engine is handed a `StandIn` for each packed weight, and its layers hold a `Blank` in place of each dense one.
-It renames, slices and copies as it would for a dense model, and each copy is noted as a `Piece`. So fused layers,
-tensor-parallel slices, replicated heads and padding come out as the engine means them, with no copy of its rules here.
+It renames, slices and copies as it would for a dense model, and each copy is noted as a `RecordedCopy`. So fused
+layers, tensor-parallel slices, replicated heads and padding come out as the engine means them, with no copy of its
+rules here.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ class Region(NamedTuple):
     columns: range
 
 
-class Piece(NamedTuple):
+class RecordedCopy(NamedTuple):
     region: Region
     value: PackedWeight | torch.Tensor
     source: str | None  # the module that it was cut from, unless the engine computed it
@@ -58,7 +59,7 @@ class Target:
 
     name: str
     size: tuple[int, int]  # rows, columns
-    pieces: dict[Region, Piece] = field(default_factory=dict)
+    pieces: dict[Region, RecordedCopy] = field(default_factory=dict)
     zeros: list[Region] = field(default_factory=list)
 
 
@@ -175,9 +176,11 @@ class Blank(TracedTensor):
         if value is None:
             self.owner.zeros.append(region)
         elif isinstance(value, StandIn) and (part := value.region()):
-            self.owner.pieces[region] = Piece(region, value.cut(part), value.owner.name)
+            self.owner.pieces[region] = RecordedCopy(region, value.cut(part), value.owner.name)
         else:
             source = (
                 value.owner.name if isinstance(value, StandIn) else getattr(value.untyped_storage(), "qx_source", None)
             )
-            self.owner.pieces[region] = Piece(region, value.to("cpu", self.dtype, copy=True).contiguous(), source)
+            self.owner.pieces[region] = RecordedCopy(
+                region, value.to("cpu", self.dtype, copy=True).contiguous(), source
+            )

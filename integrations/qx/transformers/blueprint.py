@@ -17,16 +17,16 @@ from transformers.pytorch_utils import Conv1D
 
 from quant_methods.checkpoint.contents import Checkpoint
 from quant_methods.checkpoint.tensors import transposed
+from quant_methods.dense import experts, views
+from quant_methods.dense.adapter import HEAD_TASKS, Adapter
+from quant_methods.dense.blueprint import Blueprint
+from quant_methods.dense.naming import as_the_table_names
+from quant_methods.dense.views import Tensors
 from quant_methods.errors import CheckpointError
-from quant_methods.export import experts, views
-from quant_methods.export.adapter import HEAD_TASKS, Adapter
-from quant_methods.export.architecture import text_config
-from quant_methods.export.blueprint import Blueprint
-from quant_methods.export.naming import as_the_table_names
-from quant_methods.export.views import Tensors
 from quant_methods.families.names import EXPERT_KEY, EXPERT_STACKS, POOLER, common_name
 from quant_methods.formats import find_weights
 from quant_methods.formats.stored import StoredWeight
+from quant_methods.inspection.architecture import text_config
 from quant_methods.weights.matrices import round_up
 from qx.fusions import find_pieces
 from qx.transformers.experts import is_stacked, split, stacked_names

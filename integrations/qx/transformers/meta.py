@@ -13,10 +13,10 @@ from transformers import CONFIG_MAPPING, PreTrainedModel
 from transformers.core_model_loading import Transpose, dot_natural_key, rename_source_key
 
 from quant_methods.checkpoint.tensors import DerivedTensor, StoredTensor
+from quant_methods.dense import views
+from quant_methods.dense.views import Tensors
 from quant_methods.errors import CheckpointError
-from quant_methods.export import views
-from quant_methods.export.architecture import without_quantization
-from quant_methods.export.views import Tensors
+from quant_methods.inspection.architecture import without_quantization
 from qx.transformers.names import Names
 
 # For a config that names no class. A checkpoint gets the one that fits it best, and the first of equals.

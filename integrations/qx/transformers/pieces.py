@@ -15,11 +15,11 @@ from quant_methods.weights.cuts import cut_rows
 from quant_methods.weights.layout import Layout
 from quant_methods.weights.matrices import Dense
 from quant_methods.weights.packed import PackedWeight
-from qx.fusions import Piece
+from qx.fusions import RowRange
 from qx.transformers.experts import SplitExperts, Stack
 
 
-class Keyed(NamedTuple):
+class NamedTensor(NamedTuple):
     """A dense tensor and its key in the checkpoint."""
 
     key: str
@@ -46,24 +46,24 @@ class DenseWeight(StoredWeight):
         return {f"{self.name}.weight": weight.read()["values"].clone()}
 
 
-def cropped_layout(piece: Piece[StoredWeight], columns: int) -> Layout:
+def cropped_layout(piece: RowRange[StoredWeight], columns: int) -> Layout:
     """The source's layout without its writer's padding."""
     stored = piece.source
     return stored.layout if stored.shape == (piece.total, columns) else stored.layout.cropped(piece.total, columns)
 
 
-def _layout_of(piece: Piece[StoredWeight], columns: int) -> Layout:
+def _layout_of(piece: RowRange[StoredWeight], columns: int) -> Layout:
     layout = cropped_layout(piece, columns)
     return layout if piece.is_whole else cut_rows(layout, piece.start, piece.stop)
 
 
-def joined_layout(pieces: Sequence[Piece[StoredWeight]], columns: int) -> Layout:
+def joined_layout(pieces: Sequence[RowRange[StoredWeight]], columns: int) -> Layout:
     layouts = [_layout_of(piece, columns) for piece in pieces]
     return layouts[0] if len(layouts) == 1 else Layout(tuple(part for layout in layouts for part in layout.parts))
 
 
 def read_packed(
-    pieces: Sequence[Piece[StoredWeight]], columns: int, load_shared: Callable[[StoredWeight], PackedWeight]
+    pieces: Sequence[RowRange[StoredWeight]], columns: int, load_shared: Callable[[StoredWeight], PackedWeight]
 ) -> PackedWeight:
     """`load_shared` reads a source of which other modules take rows too."""
     weights = []
@@ -74,7 +74,7 @@ def read_packed(
     return PackedWeight.concatenate(weights)
 
 
-def read_dense(pieces: Sequence[Piece[Keyed]]) -> torch.Tensor:
+def read_dense(pieces: Sequence[RowRange[NamedTensor]]) -> torch.Tensor:
     runs = [piece.source.tensor.read(slice(piece.start, piece.stop)) for piece in pieces]
     return runs[0] if len(runs) == 1 else torch.cat(runs)
 
@@ -90,7 +90,7 @@ def _read_joined(gates: StoredTensor, ups: StoredTensor, experts: slice) -> torc
     return torch.cat([gates.read(experts), ups.read(experts)], 1)
 
 
-def unstack_experts(name: str, experts: SplitExperts, dense: dict[str, Keyed]) -> None:
+def unstack_experts(name: str, experts: SplitExperts, dense: dict[str, NamedTensor]) -> None:
     """Where `dense` holds a layer's experts in stacks, put each expert's matrices in their place."""
     stored = {stack: dense.pop(f"{name}.{stack.name}") for stack in experts.stacks if f"{name}.{stack.name}" in dense}
     shapes, wanted = [keyed.tensor.shape for keyed in stored.values()], [stack.shape for stack in stored]
@@ -105,7 +105,7 @@ def unstack_experts(name: str, experts: SplitExperts, dense: dict[str, Keyed]) -
             for index in range(experts.count):
                 read = partial(_read_expert, tensor, index, experts.count, stack.transposed != is_flipped, run)
                 matrix = DerivedTensor(f"{tensor.name}[{index}]", tensor.dtype, shape, read)
-                dense[f"{name}.{index}.{leaf}.weight"] = Keyed(f"{parent}.{index}.{leaf}.weight", matrix)
+                dense[f"{name}.{index}.{leaf}.weight"] = NamedTensor(f"{parent}.{index}.{leaf}.weight", matrix)
 
 
 def _stored_parent(key: str, stack: Stack) -> str | None:

@@ -20,7 +20,7 @@ from quant_methods.families.names import EXPERT_KEY
 from quant_methods.formats import find_weights
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.weights.matrices import round_up
-from qx.fusions import Piece, find_pieces, split_rows
+from qx.fusions import RowRange, find_pieces, split_rows
 from qx.seams import SeamError, engine_seams
 from qx.transformers import experts, omissions
 from qx.transformers.batches import BatchConverter, ExpertsAside, Readers
@@ -30,7 +30,7 @@ from qx.transformers.modules import mark_untied, matrix_shape, pack
 from qx.transformers.names import Names
 from qx.transformers.pieces import (
     DenseWeight,
-    Keyed,
+    NamedTensor,
     joined_layout,
     joined_stack,
     read_dense,
@@ -84,7 +84,7 @@ class Placement:
         claimed = {key for weight in weights.values() for key in weight.tensors}
         # Both under the model's names.
         dense_keys = self._rename(key for key in checkpoint.tensors if key not in claimed)
-        self.dense = {name: Keyed(key, checkpoint.tensors[key]) for name, key in dense_keys.items()}
+        self.dense = {name: NamedTensor(key, checkpoint.tensors[key]) for name, key in dense_keys.items()}
         weight_keys = self._rename(f"{name}.weight" for name in weights)
         self.packed = {_module_of(name): weights[_module_of(key)] for name, key in weight_keys.items()}
         if settings.format and weights:
@@ -154,7 +154,7 @@ class Placement:
         if tied := [key for key in chain(*self.model.all_tied_weights_keys.items()) if key.startswith(prefixes)]:
             raise CheckpointError(f"qx cannot yet run {architecture} packed: it ties the experts {tied[0]}")
         for name, sources in self.names.stacks_to_join(self.dense).items():
-            self.dense[name] = Keyed(name, joined_stack(*(self.dense.pop(source).tensor for source in sources)))
+            self.dense[name] = NamedTensor(name, joined_stack(*(self.dense.pop(source).tensor for source in sources)))
         self.names.stop_stacking_experts(architecture)
         for name, module in stacks.items():
             parent = self.model.get_submodule(_module_of(name))
@@ -173,7 +173,7 @@ class Placement:
             if not runs or not any(run.source in self.packed for run in runs):
                 continue
             used |= {run.source for run in runs}
-            pieces = [Piece(self._stored_weight(source), *rows) for source, *rows in runs]
+            pieces = [RowRange(self._stored_weight(source), *rows) for source, *rows in runs]
             module, columns = self.modules[name], self.matrices[name][1]
             for stored, _, _, rows in pieces:
                 if self.names.converted(f"{name}.weight"):
@@ -191,7 +191,7 @@ class Placement:
                 )
                 raise CheckpointError(f"{_tensors_of(stored)} are unused: {reason}")
 
-    def _converted_rows(self, source: str) -> dict[str, list[Piece[str]]]:
+    def _converted_rows(self, source: str) -> dict[str, list[RowRange[str]]]:
         targets = self.names.split_by_rows(source)
         if not all(name in self.matrices and not self._has_matrix(name) for name in targets):
             return {}
@@ -256,13 +256,13 @@ class Placement:
                     padding = getattr(self.packed.get(_module_of(source)), "padding", 1)
                     if not _fits(plain[source].tensor.shape, expected := (rows, *shape[1:])[: len(shape)], padding):
                         raise CheckpointError(f"{plain[source].tensor} has the wrong shape: expected {list(expected)}")
-                self.origins.dense[name] = [Piece(plain[source], *rows) for source, *rows in runs]
+                self.origins.dense[name] = [RowRange(plain[source], *rows) for source, *rows in runs]
                 self.state_dict[name] = LazyTensor(partial(read_dense, self.origins.dense[name]), shape)
         filled = {*self.state_dict, *resized, *chain(*self.batches.values(), *converted.values())}
         self._require_filled(wanted, filled, heads if self.has_new_task else ())
         for name, keyed in self.dense.items():
             if name in converted:
-                self.origins.dense[name] = [Piece(keyed, 0, 0, 0)]
+                self.origins.dense[name] = [RowRange(keyed, 0, 0, 0)]
                 self.state_dict[name] = LazyTensor(keyed.tensor.read, keyed.tensor.shape)
             elif name not in used:
                 self._set_aside(name, keyed)
@@ -275,15 +275,15 @@ class Placement:
             del self.dense[name]
         return resized
 
-    def _dense_runs(self, name: str, shape: tuple[int, ...], plain: dict[str, Keyed]) -> list[Piece[str]]:
+    def _dense_runs(self, name: str, shape: tuple[int, ...], plain: dict[str, NamedTensor]) -> list[RowRange[str]]:
         module, _, suffix = name.rpartition(".")
         if name in plain:
             rows = shape[0] if shape else 0
-            return [Piece(name, 0, rows, rows)]
+            return [RowRange(name, 0, rows, rows)]
         runs = module in self.matrices and find_pieces(module, self.matrices, lambda m: f"{m}.{suffix}" in plain)
-        return [Piece(f"{source}.{suffix}", *rows) for source, *rows in runs or ()]
+        return [RowRange(f"{source}.{suffix}", *rows) for source, *rows in runs or ()]
 
-    def _set_aside(self, name: str, keyed: Keyed) -> None:
+    def _set_aside(self, name: str, keyed: NamedTensor) -> None:
         """A dense tensor that the model has no place for."""
         key, tensor = keyed
         if name.endswith(".bias") and _module_of(name) in self.packed and not self.names.is_ignored(name):

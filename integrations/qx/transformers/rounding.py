@@ -14,7 +14,7 @@ from quant_methods.errors import CheckpointError
 from quant_methods.families.names import is_multimodal, is_router
 from quant_methods.formats.gptq import gptq_tensors
 from quant_methods.formats.stored import StoredWeight
-from quant_methods.quantize.layouts import Scheme, obstacle, quantization_config
+from quant_methods.quantize.layouts import Scheme, quantization_config, unsupported_reason
 from quant_methods.quantize.rtn import round_to_nearest
 from quant_methods.weights.layout import Layout
 from quant_methods.weights.matrices import Grouped
@@ -22,7 +22,7 @@ from quant_methods.weights.packed import PackedWeight, row_blocks
 from qx.transformers.config import QxConfig
 from qx.transformers.modules import matrix_shape
 from qx.transformers.names import Names
-from qx.transformers.pieces import Keyed
+from qx.transformers.pieces import NamedTensor
 
 
 class RoundedWeight(StoredWeight):
@@ -56,7 +56,7 @@ class RoundedWeight(StoredWeight):
 
 
 def round_matrices(
-    model: Any, names: Names, dense: dict[str, Keyed], settings: QxConfig
+    model: Any, names: Names, dense: dict[str, NamedTensor], settings: QxConfig
 ) -> tuple[dict[str, StoredWeight], dict[str, Any]]:
     """Take the linear layers out of `dense`. Gives them by the model's names, and their `quantization_config`."""
     assert settings.bits is not None and settings.group_size is not None
@@ -69,7 +69,9 @@ def round_matrices(
             continue
         key, tensor = dense[f"{name}.weight"]
         shape = matrix_shape(module)
-        fits = shape is not None and tensor.shape == module.weight.shape and not obstacle("gptq", shape, scheme)
+        fits = (
+            shape is not None and tensor.shape == module.weight.shape and not unsupported_reason("gptq", shape, scheme)
+        )
         if fits and not (is_router(name) or is_multimodal(name) or names.converted(f"{name}.weight")):
             del dense[f"{name}.weight"]
             rounded[name] = RoundedWeight(key.removesuffix(".weight"), tensor, isinstance(module, Conv1D), scheme)

@@ -18,18 +18,18 @@ from quant_methods.errors import CheckpointError
 from quant_methods.formats import StoredWeight, save_weights
 from quant_methods.kernels import ops
 from quant_methods.weights.packed import PackedWeight
-from qx.fusions import Piece
+from qx.fusions import RowRange
 from qx.transformers import parallel
 from qx.transformers.modules import mark_untied
-from qx.transformers.pieces import Keyed, cropped_layout
+from qx.transformers.pieces import NamedTensor, cropped_layout
 
 
 @dataclass(eq=False)
 class Origins:
     """Where a model's weights came from, by the model's names."""
 
-    packed: dict[str, list[Piece[StoredWeight]]] = field(default_factory=dict)
-    dense: dict[str, list[Piece[Keyed]]] = field(default_factory=dict)
+    packed: dict[str, list[RowRange[StoredWeight]]] = field(default_factory=dict)
+    dense: dict[str, list[RowRange[NamedTensor]]] = field(default_factory=dict)
     extras: dict[str, torch.Tensor] = field(default_factory=dict)  # small ones that the model has no use for, by key
     converters: list[Any] = field(default_factory=list)  # those of transformers that dense tensors went through
     dtype: torch.dtype = field(default_factory=torch.get_default_dtype)  # the model's, while transformers builds it
@@ -45,7 +45,7 @@ class Origins:
 class Held(NamedTuple):
     """A piece of a stored module as the model now holds it."""
 
-    piece: Piece[StoredWeight]
+    piece: RowRange[StoredWeight]
     values: PackedWeight | torch.Tensor
 
 
@@ -108,7 +108,9 @@ def _are_equal(keys: tuple[str, str], state: Mapping[str, torch.Tensor]) -> bool
     return one is None or other is None or one.equal(other)
 
 
-def _take(model: Any, name: str, pieces: list[Piece[StoredWeight]], state: dict[str, torch.Tensor]) -> Iterator[Held]:
+def _take(
+    model: Any, name: str, pieces: list[RowRange[StoredWeight]], state: dict[str, torch.Tensor]
+) -> Iterator[Held]:
     if f"{name}.packed" in state:
         weight = PackedWeight(model.get_submodule(name).layout, state.pop(f"{name}.packed"))
         return map(Held, pieces, _packed_runs(weight, pieces))
@@ -117,7 +119,7 @@ def _take(model: Any, name: str, pieces: list[Piece[StoredWeight]], state: dict[
     raise ValueError(f"{name} is wrapped by an adapter: save the PeftModel, or call merge_and_unload() first")
 
 
-def _packed_runs(weight: PackedWeight, pieces: list[Piece[StoredWeight]]) -> Iterator[PackedWeight]:
+def _packed_runs(weight: PackedWeight, pieces: list[RowRange[StoredWeight]]) -> Iterator[PackedWeight]:
     """Each piece is one of the weight's parts, or several in a row."""
     if len(pieces) == 1:
         yield weight
@@ -130,7 +132,7 @@ def _packed_runs(weight: PackedWeight, pieces: list[Piece[StoredWeight]]) -> Ite
         yield PackedWeight.concatenate(run)
 
 
-def _runs(values: torch.Tensor, pieces: list[Piece[Any]]) -> list[torch.Tensor]:
+def _runs(values: torch.Tensor, pieces: list[RowRange[Any]]) -> list[torch.Tensor]:
     return [values] if len(pieces) == 1 else list(values.split([piece.stop - piece.start for piece in pieces]))
 
 
@@ -147,7 +149,9 @@ def _reassembled(stored: StoredWeight, helds: list[Any]) -> PackedWeight:
     return PackedWeight(stored.layout, whole.data)
 
 
-def _dense_sources(state: Mapping[str, torch.Tensor], dense: dict[str, list[Piece[Keyed]]]) -> dict[str, torch.Tensor]:
+def _dense_sources(
+    state: Mapping[str, torch.Tensor], dense: dict[str, list[RowRange[NamedTensor]]]
+) -> dict[str, torch.Tensor]:
     runs: dict[str, dict[int, torch.Tensor]] = defaultdict(dict)
     stored = {}
     for name in dense.keys() & state.keys():

@@ -12,14 +12,14 @@ from torch import Tensor
 from quant_methods.checkpoint.contents import Checkpoint
 from quant_methods.checkpoint.documents import read_json
 from quant_methods.checkpoint.settings import SIDE_FILES, Settings
+from quant_methods.checkpoint.writing.writer import CheckpointWriter
 from quant_methods.errors import CheckpointError
-from quant_methods.export.architecture import config_sections
-from quant_methods.export.writer import CheckpointWriter
 from quant_methods.formats.gptq import DIALECTS, GptqWeight
 from quant_methods.formats.stored import StoredWeight
+from quant_methods.inspection.architecture import config_sections
 from quant_methods.quantize.hessian import Hessian
 from quant_methods.quantize.layer import exl3_config, quantize_layer
-from quant_methods.quantize.layouts import GPTQ_FORMATS, Scheme, obstacle
+from quant_methods.quantize.layouts import GPTQ_FORMATS, Scheme, unsupported_reason
 from quant_methods.quantize.merging.survival import Survival
 from quant_methods.quantize.recipe import Recipe
 from quant_methods.weights.matrices import Grouped, RowTrellis, Trellis
@@ -56,7 +56,7 @@ class Widener:
             format = next((name for name in GPTQ_FORMATS if DIALECTS[name] == weight.dialect), None)
             size = matrix.group_size if matrix.groups > 1 else -1
             scheme = Scheme(self._bits, size, weight.symmetric, part.permuted)
-            if format and weight.word_size == 4 and not obstacle(format, weight.shape, scheme):
+            if format and weight.word_size == 4 and not unsupported_reason(format, weight.shape, scheme):
                 return Recipe(format, self._bits), scheme
         raise CheckpointError(f"qx cannot widen {weight.name} ({weight.format}). `--bits` quantizes the model afresh")
 

@@ -13,8 +13,8 @@ from quant_methods.checkpoint.gguf.writing.container import write_container
 from quant_methods.checkpoint.gguf.writing.model import Plan
 from quant_methods.checkpoint.gguf.writing.planned import Planned
 from quant_methods.checkpoint.tensors import StoredTensor
+from quant_methods.dense.views import row_runs
 from quant_methods.errors import CheckpointError
-from quant_methods.export.views import row_runs
 from quant_methods.quantize.ggml.blocks import FORMATS
 from quant_methods.quantize.ggml.budget import Option, choices, spend
 from quant_methods.quantize.ggml.encoding import decode, encode

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from quant_methods.checkpoint.gguf.writing.planned import Planned
+from quant_methods.dense.views import row_runs
 from quant_methods.errors import CheckpointError
-from quant_methods.export.views import row_runs
 from quant_methods.quantize.ggml.blocks import FORMATS
 from quant_methods.quantize.ggml.encoding import decode, encode
 from quant_methods.quantize.ggml.feedback import Feedback, plan_feedback

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from quant_methods.checkpoint.tensors import StoredTensor
-from quant_methods.export.views import row_runs
+from quant_methods.dense.views import row_runs
 from quant_methods.quantize.hessian import Hessian
 from quant_methods.quantize.merging.survival import Survival
 from quant_methods.quantize.rtn import require_finite

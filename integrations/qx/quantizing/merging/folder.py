@@ -17,15 +17,15 @@ from quant_methods.checkpoint.documents import read_json
 from quant_methods.checkpoint.handover import check_side_documents
 from quant_methods.checkpoint.settings import SIDE_FILES
 from quant_methods.checkpoint.tensors import ITEM_SIZES, StoredTensor, transposed
+from quant_methods.checkpoint.writing.side_files import copy_side_files
+from quant_methods.checkpoint.writing.writer import CheckpointWriter
+from quant_methods.dense import views
+from quant_methods.dense.dequantizing import write_tensors
 from quant_methods.errors import CheckpointError
-from quant_methods.export import views
-from quant_methods.export.architecture import model_dtype, true_shape
-from quant_methods.export.dense import write_tensors
-from quant_methods.export.side_files import copy_side_files
-from quant_methods.export.writer import CheckpointWriter
 from quant_methods.families.names import FUSED, common_name
 from quant_methods.families.storage import is_conv1d
 from quant_methods.formats import find_weights
+from quant_methods.inspection.architecture import model_dtype, true_shape
 from quant_methods.quantize.hessian import Hessian
 from quant_methods.quantize.merging.packed import check_mergeable, merge_packed
 from quant_methods.quantize.merging.survival import Survival, merge_floats

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from quant_methods.checkpoint.writing.writer import MAX_SHARD_SIZE, check_output
 from quant_methods.errors import CheckpointError
-from quant_methods.export.writer import MAX_SHARD_SIZE, check_output
 from quant_methods.quantize.hessian import Hessian
 from quant_methods.quantize.layer import LayerReport
 from quant_methods.quantize.merging.survival import Survival, share_kept

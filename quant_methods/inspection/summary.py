@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from quant_methods.checkpoint.contents import MAX_LAYERS, Checkpoint
 from quant_methods.checkpoint.settings import Settings
-from quant_methods.export import completeness
-from quant_methods.export.architecture import attention_widths, text_config, true_shape
 from quant_methods.families.cache import caching_layers
 from quant_methods.families.names import EMBEDDINGS, HEADS, leaf
 from quant_methods.formats.stored import StoredWeight
+from quant_methods.inspection import completeness
+from quant_methods.inspection.architecture import attention_widths, text_config, true_shape
 
 MAX_PROBLEMS = 20
 _SETTINGS_SHOWN = ("format", "bits", "group_size", "sym", "desc_act", "rotation", "codebook", "quant_algo")

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from quant_methods.checkpoint.tensors import StoredTensor, transposed
+from quant_methods.dense import views
+from quant_methods.dense.views import Tensors
 from quant_methods.errors import CheckpointError
-from quant_methods.export import views
-from quant_methods.export.views import Tensors
 from quant_methods.families.names import EXPERT_KEY, EXPERT_PROJECTIONS, MIXTRAL_NAMES
 
 GATE, UP, DOWN = EXPERT_PROJECTIONS

@@ -18,15 +18,15 @@ from quant_methods.checkpoint.gguf.writing.planned import Planned
 from quant_methods.checkpoint.handover import fetch_adapter
 from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.checkpoint.tensors import MemoryTensor
+from quant_methods.dense.adapter import Adapter, Lora, read_adapter
+from quant_methods.dense.merging import expert_of, halves_of
 from quant_methods.errors import CheckpointError
-from quant_methods.export.adapter import Adapter, Lora, read_adapter
-from quant_methods.export.architecture import text_config
-from quant_methods.export.merging import expert_of, halves_of
 from quant_methods.families.names import EMBEDDINGS, EXPERT_STACKS, HEADS, common_name, leaf
 from quant_methods.families.spec import Config, Entry, Fused, Shape, Tensor
 from quant_methods.families.storage import storage_of
 from quant_methods.families.table import require_family
 from quant_methods.families.transforms import Columns, RowOrder
+from quant_methods.inspection.architecture import text_config
 
 EMBEDDING = "token_embd.weight"
 MERGE_INSTEAD = "`qx quantize BASE OUT.gguf --format gguf --adapter ADAPTER` merges it instead"

@@ -9,11 +9,11 @@ from functools import cache
 import torch
 
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES, DerivedTensor, StoredTensor
+from quant_methods.dense import experts, views
+from quant_methods.dense.adapter import Adapter, Lora
+from quant_methods.dense.blueprint import Blueprint
+from quant_methods.dense.views import Tensors
 from quant_methods.errors import CheckpointError
-from quant_methods.export import experts, views
-from quant_methods.export.adapter import Adapter, Lora
-from quant_methods.export.blueprint import Blueprint
-from quant_methods.export.views import Tensors
 from quant_methods.families.names import EXPERT_KEY, EXPERT_STACKS, FUSED, common_name
 
 

@@ -6,12 +6,12 @@ import re
 from typing import Any
 
 from quant_methods.checkpoint.tensors import StoredTensor
+from quant_methods.dense import views
+from quant_methods.dense.views import Tensors
 from quant_methods.errors import CheckpointError
-from quant_methods.export import views
-from quant_methods.export.architecture import attention_widths, text_config
-from quant_methods.export.views import Tensors
 from quant_methods.families.names import FUSED, MIXTRAL_NAMES, is_multimodal
 from quant_methods.families.storage import storage_of
+from quant_methods.inspection.architecture import attention_widths, text_config
 
 _LAYER = re.compile(r"(.*\blayers\.\d+\.(?:self_attn|mlp|mlp\.experts\.\d+))\.(\w+)\.(weight|bias)")
 

@@ -9,12 +9,11 @@ import copy
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from quant_methods.dense import experts
+from quant_methods.dense.adapter import Adapter
+from quant_methods.dense.naming import as_the_table_names
+from quant_methods.dense.views import Tensors
 from quant_methods.errors import CheckpointError
-from quant_methods.export import experts
-from quant_methods.export.adapter import Adapter
-from quant_methods.export.architecture import true_shape
-from quant_methods.export.naming import as_the_table_names
-from quant_methods.export.views import Tensors
 from quant_methods.families.names import (
     EMBEDDINGS,
     EXPERT_KEY,
@@ -29,6 +28,7 @@ from quant_methods.families.storage import is_conv1d, storage_of
 from quant_methods.families.table import family_of_config
 from quant_methods.formats.stacked import StackedExpert
 from quant_methods.formats.stored import StoredWeight
+from quant_methods.inspection.architecture import true_shape
 
 
 class Blueprint:

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from quant_methods.checkpoint.contents import Checkpoint
-from quant_methods.export.architecture import true_shape
 from quant_methods.families.names import FUSED, common_name
 from quant_methods.families.spec import Fused, Tensor
 from quant_methods.families.storage import is_conv1d
 from quant_methods.families.table import family_of_config
 from quant_methods.formats.stored import StoredWeight
+from quant_methods.inspection.architecture import true_shape
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -1,0 +1,1 @@
+"""Any checkpoint as the dense tensors that stock transformers reads, with or without an adapter merged in."""
