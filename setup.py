@@ -25,9 +25,6 @@ ISA_FLAGS = {
     },
     "aarch64": {"isa_neon.cpp": ["-march=armv8.2-a+dotprod"]},
 }.get(platform.machine().replace("arm64", "aarch64"), {})
-# The kernels call the OpenMP runtime that torch has loaded by name. Clang's -fopenmp would bring in a second one.
-# Elsewhere than on Linux they run on one thread.
-GOMP = {"define_macros": [("QX_GOMP", "1")], "libraries": [":libgomp.so.1"]} if sys.platform == "linux" else {}
 GCC_FLAGS = ["-fvect-cost-model=cheap", "-Wno-maybe-uninitialized"]
 FLAGS = [
     "-std=c++17",
@@ -108,7 +105,7 @@ setup(
             [KERNELS / name for name in (*ISA_FLAGS, "isa_portable.cpp", "module.cpp", "runtime.cpp")],
             ["-O2", "-ftree-vectorize", "-ffp-contract=fast"],
             depends=sorted(map(str, KERNELS.glob("*.h"))),
-            **GOMP,
+            libraries=["dl"] if sys.platform == "linux" else [],
         ),
         extension("quant_methods.quantize._viterbi", [QUANTIZE / "viterbi.cpp"], ["-O3"], depends=QUANTIZE_HEADERS),
         extension(

@@ -148,8 +148,13 @@ struct Kernels {
 };
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
 
-// Calls work(context, thread) on up to `threads` of torch's threads.
+// Finds the threads of a torch that is loaded and built with OpenMP. Without them, `parallel` uses the caller's alone.
+bool share_torch_threads();
+// Calls work(context, thread) on up to `threads` of torch's threads. They all run at the same time, so they may wait for
+// one another.
 void parallel(int threads, void (*work)(void*, int), void* context);
+// Inside `work`: how many threads run it, numbered from 0. It can be fewer than were asked for.
+int team_size();
 // Aligned memory that belongs to the calling thread until it next asks; null if there is none.
 uint8_t* scratch(size_t bytes);
 // Whether streamed weights arrive faster when they are prefetched into the level-1 cache.
