@@ -26,6 +26,7 @@ from quant_methods.checkpoint.ownership import companion_files, likely_weights, 
 
 logger = logging.getLogger(__name__)
 
+MAX_SHARD_SIZE = 5 * 10**9
 INSIDE = "qx.partial"
 RECEIPT = "qx-finished.json"  # lies in a finished checkpoint until its stage is gone
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -33,9 +33,9 @@ from quant_methods.formats.activation_scales import without_activation_scales
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.quantize import layouts
 from quant_methods.quantize.gguf_adapter import write_gguf_adapter
-from quant_methods.quantize.layouts import AWQ_VERSIONS, COMPRESSED_TENSORS, GPTQ_FORMATS, Scheme
 from quant_methods.quantize.mlx import MlxCheckpoint
 from quant_methods.quantize.rtn import Rounded
+from quant_methods.quantize.schemes import AWQ_VERSIONS, COMPRESSED_TENSORS, GPTQ_FORMATS, Scheme, unsupported_reason
 from quant_methods.weights.layout import Part
 from quant_methods.weights.matrices import Grouped
 
@@ -170,7 +170,7 @@ def _schemes(weights: Mapping[str, StoredWeight], format: str) -> dict[str, Sche
     for name, matrix in matrices.items():
         size = matrix.group_size if matrix.group_size in sizes else -1
         schemes[name] = Scheme(matrix.bits, size, sym, act_order and size > 0)
-        if problem := layouts.unsupported_reason(format, weights[name].shape, schemes[name]):
+        if problem := unsupported_reason(format, weights[name].shape, schemes[name]):
             raise _refusal(format, f"{name}: {problem}")
     if format in AWQ_VERSIONS and len({scheme.group_size for scheme in schemes.values()}) > 1:
         raise _refusal(format, "the layers differ in group size, and AWQ's config holds one")

@@ -16,19 +16,13 @@ from quant_methods.quantize.awq import round_clipped
 from quant_methods.quantize.exl3 import quantize_exl3
 from quant_methods.quantize.gptq import quantize_gptq
 from quant_methods.quantize.hessian import DAMPING, Hessian, output_error
-from quant_methods.quantize.layouts import Scheme, module_tensors
-from quant_methods.quantize.recipe import Recipe
+from quant_methods.quantize.layouts import module_tensors
+from quant_methods.quantize.recipe import LayerReport, Recipe
 from quant_methods.quantize.rtn import round_to_nearest
+from quant_methods.quantize.schemes import Scheme
 from quant_methods.weights.matrices import round_up
 
 MEASURED_ROWS = 1024  # of a weight, to report its error
-
-
-class LayerReport(NamedTuple):
-    name: str
-    bits: float
-    error: float  # relative L2, of its outputs on the calibration text; without any, of its weights
-    note: str = ""  # what did not go as usual
 
 
 class QuantizedLayer(NamedTuple):

@@ -1,11 +1,11 @@
-"""The formats that hold integer codes with a scale and a zero point a group: their limits, tensors and configs."""
+"""The formats that hold integer codes with a scale and a zero point a group: their tensors and configs."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,44 +17,9 @@ from quant_methods.formats.awq import awq_tensors
 from quant_methods.formats.bits import pack_stream
 from quant_methods.formats.gptq import gptq_tensors
 from quant_methods.quantize.rtn import Rounded
+from quant_methods.quantize.schemes import AWQ_VERSIONS, COMPRESSED_TENSORS, GPTQ_FORMATS, Scheme
 
-GPTQ_FORMATS = {"gptq": "gptq", "gptq-v2": "gptq_v2"}
-AWQ_VERSIONS = {"awq": "gemm", "awq-gemv": "gemv", "awq-gemv-fast": "gemv_fast"}
-COMPRESSED_TENSORS = "compressed-tensors"
 SIDE_FILES = {"gptq": "quantize_config.json", "exl3": "quantization_config.json"}
-
-
-class Scheme(NamedTuple):
-    bits: int
-    group_size: int  # -1 for a whole row
-    sym: bool
-    act_order: bool
-
-
-def unsupported_reason(format: str, shape: tuple[int, int], scheme: Scheme) -> str | None:
-    """Why the format's readers could not take a matrix [out, in] in this scheme."""
-    rows, columns = shape
-    if format in GPTQ_FORMATS:
-        if scheme.bits not in (2, 3, 4, 8):
-            return f"GPTQ holds 2, 3, 4 or 8 bits, not {scheme.bits}"
-        fits = rows * scheme.bits % 32 == columns * scheme.bits % 32 == 0
-        return None if fits else f"{rows} x {columns} codes of {scheme.bits} bits do not fill GPTQ's 32-bit words"
-    if scheme.group_size > 0 and columns % scheme.group_size:
-        return f"{format} needs whole groups, and {scheme.group_size} does not divide {columns} inputs"
-    if format == COMPRESSED_TENSORS:
-        return None if scheme.bits >= 2 else "compressed-tensors holds 2 to 8 bits"
-    if scheme.bits != 4:
-        return f"AWQ holds 4 bits, not {scheme.bits}"
-    if scheme.act_order:
-        return "AWQ cannot hold the shuffled groups of act-order"
-    if format != "awq" and scheme.group_size not in (32, 64) and scheme.group_size < 128:
-        return f"{format} holds groups of 32, 64, or 128 and more, not {scheme.group_size}"
-    tile = 64 if format == "awq-gemv-fast" else 8
-    return (
-        f"{format} needs tiles of 8 x {tile}, and the matrix is {rows} x {columns}"
-        if rows % 8 or columns % tile
-        else None
-    )
 
 
 def module_tensors(format: str, rounded: Rounded, groups: Tensor, scheme: Scheme) -> dict[str, Tensor]:

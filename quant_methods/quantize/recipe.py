@@ -1,14 +1,15 @@
-"""What to make of a model, and from that how each of its matrices is to be stored."""
+"""What to make of a model, and the report of what became of each layer. This imports no torch."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from quant_methods.families.names import HEAD
-from quant_methods.quantize.ggml.mixes import mix_name
-from quant_methods.quantize.layouts import AWQ_VERSIONS, GPTQ_FORMATS, Scheme, unsupported_reason
+from quant_methods.quantize.ggml.mixes import BLOCK_SIZES, MIXES, mix_name
+from quant_methods.quantize.schemes import AWQ_VERSIONS, GPTQ_FORMATS, Scheme, unsupported_reason
 from quant_methods.weights.matrices import CODEBOOKS
 
 FORMATS = ("exl3", *GPTQ_FORMATS, *AWQ_VERSIONS, "gguf")
@@ -18,9 +19,36 @@ EXL3_HEAD_BITS = 6
 Shapes = Mapping[str, tuple[int, int]]
 
 
+class LayerReport(NamedTuple):
+    """What quantizing did to one layer.
+
+    Attributes:
+        name: of the module, or of the GGUF tensor.
+        bits: a weight.
+        error: the relative L2 error of its outputs on the calibration text. Without text, that of its weights.
+        note: what did not go as usual, if anything.
+    """
+
+    name: str
+    bits: float
+    error: float
+    note: str = ""
+
+
+# Called with the stage's name, its work done and in all, and the layer that has just been finished, if any.
+Progress = Callable[[str, int, int, LayerReport | None], None]
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """
+    """The format that `quantize` is to write, and its settings.
+
+    Example:
+        ```python
+        Recipe("gguf", type="Q4_K_M")
+        Recipe("gptq", bits=4, group_size=128)
+        ```
+
     Args:
         format: "exl3", "gptq", "gptq-v2", "awq", "awq-gemv", "awq-gemv-fast" or "gguf".
         bits: EXL3 takes any average from 1 to 8; GPTQ 2, 3, 4 or 8; AWQ 4.
@@ -103,6 +131,11 @@ class Recipe:
     @property
     def algorithm(self) -> str:
         return self.method or self.format.partition("-")[0]
+
+    @property
+    def is_packed(self) -> bool:
+        """False for GGUF's F16, BF16 and F32."""
+        return self.type is None or MIXES[self.type].usual in BLOCK_SIZES
 
     @property
     def exl3_codebook(self) -> str:

@@ -9,8 +9,9 @@ from quant_methods.errors import CheckpointError
 from quant_methods.formats import find_weights
 from quant_methods.kernels import ops
 from quant_methods.quantize.convert import convert
-from quant_methods.quantize.layouts import Scheme, module_tensors
+from quant_methods.quantize.layouts import module_tensors
 from quant_methods.quantize.rtn import round_to_nearest
+from quant_methods.quantize.schemes import Scheme
 from qx import load_tokenizer
 from qx.cli import main
 from qx.quantizing.evaluation import load_model

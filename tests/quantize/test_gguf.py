@@ -1,5 +1,8 @@
+import os
 import shutil
 import struct
+import subprocess
+import sys
 from array import array
 from functools import cache
 from itertools import product
@@ -202,7 +205,7 @@ def test_both_kinds_of_importance_matrix(wide, tmp_path):
         for kind in ("gguf", "dat")
     ]
     shapes = {name: info.shape for name, info in read_header(dense).tensors.items()}
-    new, old = (read_imatrix(file, shapes) for file in files)
+    new, old = ({name: torch.tensor(row) for name, row in read_imatrix(file, shapes).items()} for file in files)
     assert new.keys() == old.keys()
     assert new["blk.0.ffn_down_exps.weight"].shape == (2, 256)
     for name in new:
@@ -278,6 +281,49 @@ def test_a_stopped_run_resumes_to_the_same_bytes(stop, tiny, rows, tmp_path):
     assert not any(layer.name.startswith("blk.0.") for layer in filter(None, seen))
     assert out.read_bytes() == (tmp_path / "whole.gguf").read_bytes()
     assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.fixture(scope="module")
+def dense_file(wide, tmp_path_factory):
+    """With experts, and rows of 48, which fill no block."""
+    path = tmp_path_factory.mktemp("dense") / "dense.gguf"
+    source = wide("mixtral", num_local_experts=2, num_hidden_layers=1, intermediate_size=48)
+    quantize(source, path, Recipe("gguf", type="BF16"))
+    return source, path
+
+
+@pytest.mark.parametrize("type", ["Q4_K_M", "Q5_0"])
+@pytest.mark.parametrize("has_imatrix", [False, True])
+def test_a_dense_file_gives_the_tensors_that_its_checkpoint_does(dense_file, type, has_imatrix, tmp_path):
+    entries = {"blk.0.ffn_up_exps.weight": torch.rand(512).tolist(), "blk.0.attn_q.weight": torch.rand(256).tolist()}
+    imatrix = write_legacy_imatrix(tmp_path / "imatrix.dat", entries) if has_imatrix else None
+    outs = tmp_path / "of-folder.gguf", tmp_path / "of-file.gguf"
+    for source, out in zip(dense_file, outs, strict=True):
+        quantize(source, out, Recipe("gguf", type=type, method="rtn"), imatrix=imatrix)
+    assert "float16" in types_of(outs[1]).values()
+    assert outs[0].read_bytes() == outs[1].read_bytes()
+
+
+def test_a_dense_file_resumes_from_any_length(dense_file, tmp_path):
+    def interrupt(stage, done, total, layer):
+        if layer and "ffn_up" in layer.name:
+            raise KeyboardInterrupt
+
+    recipe, out = Recipe("gguf", type="Q4_0", method="rtn"), tmp_path / "out.gguf"
+    whole = quantize(dense_file[1], tmp_path / "whole.gguf", recipe)
+    for share in 0.01, 0.7, 1:
+        with pytest.raises(KeyboardInterrupt):
+            quantize(dense_file[1], out, recipe, progress=interrupt, force=True)
+        (partial,) = tmp_path.glob("*.partial/*/out.gguf")
+        os.truncate(partial, int(share * partial.stat().st_size))
+        assert quantize(dense_file[1], out, recipe, force=True) == whole
+        assert out.read_bytes() == (tmp_path / "whole.gguf").read_bytes()
+
+
+def test_a_dense_file_is_quantized_without_torch(dense_file, tmp_path):
+    script = "import sys; from qx.cli import main; assert not main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    options = ["--format", "gguf", "--type", "Q8_0", "--method", "rtn"]
+    subprocess.run([sys.executable, "-c", script, "quantize", dense_file[1], tmp_path / "o.gguf", *options], check=True)
 
 
 def test_the_command(tiny, tmp_path, capsys):

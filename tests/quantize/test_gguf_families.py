@@ -36,7 +36,7 @@ def test_folding_changes_no_output(name, tmp_path, monkeypatch):
         return {layer: "q4_0" for tensor in tensors for layer in run._layout.readers(tensor)}
 
     quantize(sample.file, tmp_path / "plain.gguf", Recipe("gguf", type="F32"))
-    monkeypatch.setattr(pipeline, "_is_packed", lambda recipe: True)
+    monkeypatch.setattr(Recipe, "is_packed", True)
     monkeypatch.setattr(pipeline._Run, "_layer_types", as_if_packed)
     quantize(sample.file, out, Recipe("gguf", type="F32"), calibration=ROWS)
     assert out.read_bytes() != (tmp_path / "plain.gguf").read_bytes()

@@ -12,8 +12,7 @@ from pathlib import Path
 from quant_methods.checkpoint.opening import find_checkpoint, preview_checkpoint
 from quant_methods.checkpoint.settings import Settings
 from quant_methods.quantize.ggml.mixes import MIXES
-from quant_methods.quantize.layer import LayerReport
-from quant_methods.quantize.recipe import FORMATS, Recipe
+from quant_methods.quantize.recipe import FORMATS, LayerReport, Recipe
 from quant_methods.weights.matrices import CODEBOOKS
 from qx.cli.arguments import add_model_arguments, add_output_arguments, byte_count, positive_integer
 from qx.cli.mmproj import add_mmproj_arguments, chosen_mmproj
@@ -134,11 +133,12 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--wider and --min-kept apply to merging --adapter with no type or bits")
     recipe = Recipe(**{f.name: value for f in fields(Recipe) if (value := getattr(args, f.name)) is not None})
 
-    from transformers.utils.logging import disable_progress_bar
-
     from qx.quantizing import quantize
 
-    disable_progress_bar()
+    if recipe.method != "rtn" and not args.imatrix:  # only calibration loads a model, and this import takes a second
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()
     options = ("calibration", "imatrix", "adapter", "device", "gguf_file", "revision", "force", "max_shard_size")
     settings = {name: getattr(args, name) for name in options}
     if recipe.format != "gguf" or args.mmproj:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from quant_methods.quantize.awq import search_scales
 from quant_methods.quantize.hessian import Hessian
-from quant_methods.quantize.layouts import Scheme
+from quant_methods.quantize.schemes import Scheme
 from qx.quantizing.calibration import Call, watching
 from qx.quantizing.skeleton import Layers, Skeleton, matrix
 from qx.transformers.experts import SplitExperts

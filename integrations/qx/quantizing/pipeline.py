@@ -1,37 +1,25 @@
-"""From any checkpoint to a quantized one, block by block, each calibrated on the outputs of the quantized ones."""
+"""`quantize`: checks a request, and hands it to the writer of its format.
+
+Each writer is imported late. torch and transformers take seconds to import, and a dense GGUF file needs neither.
+"""
 
 from __future__ import annotations
 
-import copy
-import logging
-import math
-from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor, nn
+from quant_methods.checkpoint import find_checkpoint
+from quant_methods.checkpoint.staging import MAX_SHARD_SIZE
+from quant_methods.checkpoint.writing.side_files import adapter_beside
+from quant_methods.quantize.ggml import rounding
+from quant_methods.quantize.recipe import LayerReport, Progress, Recipe
+from qx.quantizing.gguf.direct import dense_header, quantize_directly
+from qx.quantizing.gguf.staging import check_output
 
-from quant_methods.checkpoint.writing.writer import MAX_SHARD_SIZE, CheckpointWriter
-from quant_methods.dense.dequantizing import write_tensors
-from quant_methods.families.names import HEAD
-from quant_methods.quantize.layer import LayerReport, exl3_config, quantize_layer
-from quant_methods.quantize.layouts import dense_layers, publish, quantization_config
-from quant_methods.quantize.recipe import Recipe
-from quant_methods.quantize.rtn import require_finite
-from quant_methods.quantize.trellis import load_kernel
-from qx.quantizing.calibration import Call, Walk, gather_hessians, input_hessian
-from qx.quantizing.folding import fold_scales
-from qx.quantizing.gguf.pipeline import check_request, quantize_gguf
-from qx.quantizing.skeleton import Layers, Skeleton, matrix
-from qx.quantizing.source import Calibration, Progress, Source, save_whole
-from qx.side_files import save_side_files
-
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-@torch.no_grad()
 def quantize(
     model: str | Path,
     out: str | Path,
@@ -48,154 +36,75 @@ def quantize(
     max_shard_size: int = MAX_SHARD_SIZE,
     progress: Progress = lambda stage, done, total, layer: None,
 ) -> list[LayerReport]:
-    """Write `model`, which may be quantized already, to `out`, a folder or a GGUF file. A killed call resumes.
+    """Write a model as a GGUF file, or as an EXL3, GPTQ or AWQ checkpoint. A call that was killed resumes.
 
-    `calibration` is a text file or token ids [rows, length]; by default the model writes its own text. For GGUF,
-    llama.cpp's `imatrix` may take its place. `adapter` is merged first. `progress` is told the stage, its work done
-    and in all, and each layer as it is finished. `mmproj_file` is a GGUF model's projector, to keep with it.
+    Example:
+        ```python
+        quantize("HuggingFaceTB/SmolLM2-135M-Instruct", "smol.gguf", Recipe("gguf", type="Q4_K_M"))
+        ```
+
+    Args:
+        model: a folder, a `.gguf` file or a Hub id. It may be quantized already.
+        out: the folder, or the `.gguf` file, to write.
+        recipe: the format and its settings.
+        calibration: a text file, or token ids [rows, length]. By default the model writes its own text.
+        imatrix: for GGUF, llama.cpp's importance matrix, in place of calibration.
+        adapter: a LoRA to merge first. On a quantized model use `merge`, as rounding afresh can erase the update.
+        device: where calibration runs.
+        gguf_file: which GGUF file, where `model` holds several.
+        mmproj_file: a GGUF model's projector, to keep with it in a checkpoint of another format.
+        revision: a branch, tag or commit on the Hub.
+        force: replace what is in `out`.
+        max_shard_size: the most bytes of one safetensors file.
+        progress: is called with the stage's name, its work done and in all, and each layer as it is finished.
+
+    Returns:
+        A report for each layer that was quantized.
     """
-    if recipe.algorithm == "rtn" and calibration is not None:
+    out = Path(out)
+    imatrix = None if imatrix is None else Path(imatrix)
+    _check_data(recipe, calibration, imatrix)
+    if recipe.format != "gguf":
+        from quant_methods.quantize import trellis
+        from qx.quantizing.folders import quantize_folder
+        from qx.quantizing.source import Source
+
+        if recipe.format == "exl3":
+            trellis.load_kernel()
+        source = Source(model, gguf_file, revision, adapter, device, keep_unused=True, mmproj_file=mmproj_file)
+        return quantize_folder(source, out, recipe, calibration, force, max_shard_size, progress)
+
+    if mmproj_file:
+        raise ValueError("mmproj_file does not apply to gguf, which keeps the projector in a file of its own")
+    if recipe.is_packed:
+        rounding.load_kernel()
+    check_output(out, force)
+    location, gguf_file = find_checkpoint(model, gguf_file, revision=revision)
+    runs_no_text = recipe.method == "rtn" or imatrix is not None
+    if gguf_file and recipe.type and recipe.is_packed and runs_no_text and not adapter:
+        header = dense_header(location, gguf_file)
+        if header:
+            adapter_beside(location, gguf_file)  # warns that it is left out
+            return quantize_directly(header, out, recipe.type, imatrix, progress)
+
+    from qx.quantizing.gguf.pipeline import quantize_gguf
+    from qx.quantizing.source import Source
+
+    source = Source(location, gguf_file, None, adapter, device, dtype="float32")
+    return quantize_gguf(source, out, recipe, calibration, imatrix, force, progress)
+
+
+def _check_data(recipe: Recipe, calibration: str | Path | Tensor | None, imatrix: Path | None) -> None:
+    """Refuses, before the model is opened, text or an importance matrix that is missing or would go unused."""
+    has_text = calibration is not None
+    if recipe.algorithm == "rtn" and has_text:
         raise ValueError("the method rtn takes no calibration text")
     for path in calibration, imatrix:
         if isinstance(path, str | Path) and str(path) != "-":
             Path(path).stat()
-    if recipe.format == "gguf":
-        if mmproj_file:
-            raise ValueError("mmproj_file does not apply to gguf, which keeps the projector in a file of its own")
-        check_request(Path(out), recipe, calibration, imatrix, force)
-        source = Source(model, gguf_file, revision, adapter, device, dtype="float32")
-        importance = None if imatrix is None else Path(imatrix)
-        return quantize_gguf(source, Path(out), recipe, calibration, importance, force, progress)
-    if imatrix is not None:
+    if imatrix and recipe.format != "gguf":
         raise ValueError(f"imatrix does not apply to {recipe.format}")
-    if recipe.format == "exl3":
-        load_kernel()
-    source = Source(model, gguf_file, revision, adapter, device, keep_unused=True, mmproj_file=mmproj_file)
-    job = _Job(source.skeleton, recipe, progress)
-    calibrates = recipe.algorithm != "rtn" and job.skeleton.reads_text
-    if recipe.algorithm != "rtn" and not calibrates:
-        logger.warning("qx: warning: the model does not read text, so its layers are rounded without calibration")
-    widest = max(width for _, width in job.shapes.values())
-    text = Calibration(source, recipe, calibration if calibrates else None, widest)
-    location, gguf_file, lora = source.location, source.gguf_file, source.lora
-    settings = {"command": "quantize", "qx": version("qx-quant"), "file": gguf_file, "text": text.digest}
-    with CheckpointWriter(
-        out,
-        sources=[location.require(gguf_file or "config.json").parent, *([lora.source] if lora else [])],
-        job=settings | {"mmproj": mmproj_file} | asdict(recipe),
-        nbytes=job.estimate_size(),
-        force=force,
-        max_shard_size=max_shard_size,
-    ) as writer:
-        if writer.is_finished:  # an earlier run was stopped as it tidied up
-            return [LayerReport(*fields) for fields in writer.result]
-        save_side_files(writer, source.stored, location, gguf_file, lora)
-        source.check_weights()
-        job.run(text.rows(writer.work_folder, progress) if calibrates else None, writer)
-        job.commit(source.dense.config, writer)
-    return job.reports
-
-
-class _Job:
-    def __init__(self, skeleton: Skeleton, recipe: Recipe, progress: Progress) -> None:
-        self.skeleton, self.recipe, self.progress = skeleton, recipe, progress
-        self.reports: list[LayerReport] = []
-        self._keys: list[str] = []  # written so far
-        self.stages = self._layers_of_blocks()
-        shapes = [{name: _shape(layer) for name, layer in layers.items()} for layers in self.stages.values()]
-        self.schemes = recipe.schemes(shapes, _shape(skeleton.head) if skeleton.head else None, skeleton.is_tied)
-        replaced = {f"{name}.weight" for name in self.schemes}
-        if skeleton.head and HEAD in self.schemes:
-            self.stages[skeleton.head] = {HEAD: skeleton.head}
-            replaced |= set() if skeleton.is_tied else {skeleton.key(skeleton.head)}
-        self.shapes = {name: _shape(layer) for layers in self.stages.values() for name, layer in layers.items()}
-        self.sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
-        self.kept = {key: tensor for key, tensor in skeleton.tensors.items() if key not in replaced}
-
-    def _layers_of_blocks(self) -> dict[nn.Module, Layers]:
-        found = {block: self.skeleton.layers(block) for block in self.skeleton.blocks}
-        shapes = {name: _shape(layer) for layers in found.values() for name, layer in layers.items()}
-        if not shapes:
-            raise ValueError(f"{type(self.skeleton.model).__name__} has no linear layer that qx can quantize")
-        odd = {name for name, shape in shapes.items() if not self.recipe.holds(shape)}
-        if not odd or len(odd) == len(shapes):  # `schemes` then says why none fits
-            return found
-        message = "qx: warning: %d layers stay dense, as %s has no room for their shapes, such as %s %s"
-        logger.warning(message, len(odd), self.recipe.format, min(odd), list(shapes[min(odd)]))
-        return {block: {n: layer for n, layer in layers.items() if n not in odd} for block, layers in found.items()}
-
-    def estimate_size(self) -> int:
-        packed = sum(size * (2 * self.schemes[name].bits + 1) // 16 for name, size in self.sizes.items())
-        return packed + sum(tensor.nbytes for tensor in self.kept.values())
-
-    def run(self, rows: Tensor | None, writer: CheckpointWriter) -> None:
-        if rows is None:
-            self._run_stages(None, writer)
-            return
-        walk = Walk(self.skeleton, rows)
-        with walk.started():
-            self._run_stages(walk, writer)
-
-    def _run_stages(self, walk: Walk | None, writer: CheckpointWriter) -> None:
-        visits = [root for root in walk.visits if root in self.stages] if walk else []
-        roots = [*visits, *(root for root in self.stages if root not in visits)]  # text never reaches the others
-        saved, finished, results = writer.work_folder / "state.pt", 0, walk.results if walk else []
-        if saved.exists():
-            state = torch.load(saved, map_location=self.skeleton.device)
-            if all(key in writer for key in state["keys"]):
-                finished, results[:], self._keys = state["finished"], state["results"], state["keys"]
-                self.reports = [LayerReport(*fields) for fields in state["reports"]]
-        self._report(None)
-
-        for position, root in list(enumerate(roots))[finished:]:
-            call = walk.call(position) if walk and position < len(visits) else None
-            with self.skeleton.filled(root):
-                is_first_visit = root not in roots[:position]
-                tensors = self._quantize(root, self.stages[root], call) if is_first_visit else {}
-                if call and position + 1 < len(visits):
-                    results.append(list(call.results()))
-            del call
-            writer.add({key: tensor for key, tensor in tensors.items() if key not in writer})
-            self._keys = [*self._keys, *tensors]
-            reports = [tuple(report) for report in self.reports]
-            save_whole({"finished": position + 1, "results": results, "keys": self._keys, "reports": reports}, saved)
-
-    def _quantize(self, root: nn.Module, layers: Layers, call: Call | None) -> dict[str, Tensor]:
-        """Leaves the layers holding their quantized weights, and returns the tensors to write."""
-        hessians = {}
-        if call:
-            hessians = {HEAD: input_hessian(call)} if root is self.skeleton.head else gather_hessians(layers, call)
-        tensors = {}
-        if call and layers and self.recipe.algorithm == "awq":
-            tensors = fold_scales(self.skeleton, root, call, layers, hessians, self.schemes[next(iter(layers))])
-        for key, tensor in tensors.items():
-            require_finite(tensor, f"{key}, with AWQ's scales folded in,")
-        for name, layer in layers.items():
-            result = quantize_layer(name, matrix(layer), hessians.pop(name, None), self.schemes[name], self.recipe)
-            matrix(layer).copy_(result.weight)
-            tensors |= result.tensors
-            if self.recipe.format == "exl3" and (bias := self.kept.get(f"{name}.bias")):  # added before cropping
-                tensors[f"{name}.bias"] = nn.functional.pad(bias.read(), (0, -bias.shape[0] % 128))
-            self.reports.append(result.report)
-            self._report(result.report)
-        return tensors
-
-    def _report(self, layer: LayerReport | None) -> None:
-        self.progress("quantizing", sum(self.sizes[r.name] for r in self.reports), sum(self.sizes.values()), layer)
-
-    def commit(self, dense_config: dict[str, Any], writer: CheckpointWriter) -> None:
-        write_tensors(self.kept, writer, lambda done, total: None)
-        config = copy.deepcopy(dense_config)
-        if HEAD in self.schemes:
-            config["tie_word_embeddings"] = (config.get("text_config") or config)["tie_word_embeddings"] = False
-        if self.recipe.format == "exl3":
-            settings = exl3_config(self.recipe, self.schemes, self.shapes)
-        else:
-            settings = quantization_config(self.recipe.format, self.schemes, dense_layers(self.kept))
-        writer.result = [list(report) for report in self.reports]
-        publish(writer, config, settings)
-
-
-def _shape(layer: nn.Module) -> tuple[int, int]:
-    rows, columns = matrix(layer).shape
-    return rows, columns
+    if not recipe.is_packed and (has_text or imatrix):
+        raise ValueError(f"{recipe.type} takes no calibration text and no importance matrix")
+    if imatrix and (has_text or recipe.size or recipe.method == "gptq"):
+        raise ValueError("an importance matrix takes the place of calibration, which a size and the method gptq need")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,13 @@ from torch import Tensor
 
 from quant_methods.checkpoint import find_checkpoint, open_checkpoint
 from quant_methods.checkpoint.gguf import read_header
+from quant_methods.checkpoint.location import Location
 from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.checkpoint.writing.side_files import adapter_to_merge
 from quant_methods.dense.dequantizing import read_adapter
 from quant_methods.dense.views import row_runs
-from quant_methods.quantize.layer import LayerReport
-from quant_methods.quantize.recipe import Recipe
+from quant_methods.quantize.recipe import Progress, Recipe
 from quant_methods.quantize.rtn import require_finite
 from qx.exporting import dense_checkpoint
 from qx.quantizing.skeleton import Skeleton
@@ -33,15 +32,13 @@ logger = logging.getLogger(__name__)
 
 LARGEST_IN_FLOAT32 = 2**30  # parameters of a model that writes its text so, as many CPUs are slow at 16 bits
 
-Progress = Callable[[str, int, int, LayerReport | None], None]
-
 
 class Source:
     """Any checkpoint, dense and with its adapter merged. No weight is read until it is asked for."""
 
     def __init__(
         self,
-        model: str | Path,
+        model: str | Path | Location,
         gguf_file: str | None,
         revision: str | None,
         adapter: str | Path | None,

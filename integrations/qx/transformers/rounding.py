@@ -14,8 +14,9 @@ from quant_methods.errors import CheckpointError
 from quant_methods.families.names import is_multimodal, is_router
 from quant_methods.formats.gptq import gptq_tensors
 from quant_methods.formats.stored import StoredWeight
-from quant_methods.quantize.layouts import Scheme, quantization_config, unsupported_reason
+from quant_methods.quantize.layouts import quantization_config
 from quant_methods.quantize.rtn import round_to_nearest
+from quant_methods.quantize.schemes import Scheme, unsupported_reason
 from quant_methods.weights.layout import Layout
 from quant_methods.weights.matrices import Grouped
 from quant_methods.weights.packed import PackedWeight, row_blocks

@@ -23,12 +23,11 @@ from typing import Any, Self
 import torch
 
 from quant_methods.checkpoint.documents import read_json, write_json
-from quant_methods.checkpoint.staging import INSIDE, RECEIPT, Stage, refuse_full_disk
+from quant_methods.checkpoint.staging import INSIDE, MAX_SHARD_SIZE, RECEIPT, Stage, refuse_full_disk
 from quant_methods.checkpoint.writing.shards import Blocks, Shards
 
 __all__ = ["MAX_SHARD_SIZE", "Blocks", "CheckpointWriter", "check_output"]
 
-MAX_SHARD_SIZE = 5 * 10**9
 _SIDE_FILE_ROOM = 32 * 2**20
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from types import ModuleType
 
 import numpy as np
 import torch
@@ -16,22 +14,18 @@ from quant_methods.errors import CheckpointError
 from quant_methods.formats.ggml import TYPES
 from quant_methods.quantize.ggml.blocks import FORMATS, BlockFormat
 from quant_methods.quantize.ggml.feedback import Feedback, plan_feedback
-from quant_methods.weights.matrices import ceil_div, round_up
+from quant_methods.quantize.ggml.rounding import (
+    GIVEN,
+    SEARCH,
+    RowEncoder,
+    check_finite,
+    empty_grids,
+    relative_importance,
+    round_rows,
+    runs_for_threads,
+)
 
-GIVEN, EXTREMES, SEARCH = range(3)  # how the kernel comes by a group's scale
 SPAN = 256  # columns whose errors the kernel passes among themselves; the rest takes one product
-WEIGHTS_A_CALL = 1 << 18  # stay in the cache, and bound the wait for Ctrl-C
-NOTHING = np.empty(0, np.float32)
-
-
-def load_kernel() -> ModuleType:
-    try:
-        from quant_methods.quantize.ggml import _rounding
-    except ImportError as error:
-        raise ValueError(
-            "making GGUF blocks needs qx's C++ extension: install a C++ compiler, then qx again"
-        ) from error
-    return _rounding
 
 
 def encode(
@@ -80,18 +74,11 @@ def decode(blocks: Tensor, type_name: str) -> Tensor:
 def _encode_apart(
     format: BlockFormat, weight: Tensor, importance: Tensor | None, given: Array | None, blocks: Array
 ) -> None:
-    columns = weight.shape[1]
-    is_plain = importance is None and format.block == format.group and format.name != "iq4_nl"
-    effort = GIVEN if given is not None else EXTREMES if is_plain else SEARCH
-    counts = np.ones(columns, np.float32) if importance is None else _normalized(importance, format.group)
     floats = weight.float().contiguous().numpy()
+    encoder = RowEncoder(format, floats.shape[1], None if importance is None else importance.detach().cpu().numpy())
 
     def encode_rows(rows: slice) -> None:
-        values = _finite(floats[rows])
-        codes = np.empty(values.shape, np.uint8)
-        grids = _empty_grids(format, *values.shape) if given is None else format.grids(given[rows])
-        _round(format, effort, values, counts, NOTHING, codes, grids)
-        blocks[rows] = format.pack(codes, grids)
+        blocks[rows] = encoder.encode(floats[rows], None if given is None else given[rows])
 
     _in_threads(encode_rows, *weight.shape)
 
@@ -102,22 +89,22 @@ def _encode_with_feedback(
     rows, columns = weight.shape
     order, groups = feedback.order.numpy(), feedback.order[:: format.group].numpy() // format.group
     targets = weight.float().index_select(1, feedback.order)
-    _finite(targets.numpy())
+    check_finite(targets.numpy())
     codes = np.empty((rows, columns), np.uint8)
-    grids = _empty_grids(format, rows, columns) if given is None else format.grids(given)[:, groups]
-    costs = _normalized(feedback.costs, format.group)
+    grids = empty_grids(format, rows, columns) if given is None else format.grids(given)[:, groups]
+    costs = relative_importance(feedback.costs.numpy(), format.group)
 
     def round_span(span: slice) -> None:
         shares = feedback.shares[span, span].contiguous().numpy()
         span_groups = slice(span.start // format.group, span.stop // format.group)
 
-        def round_rows(run: slice) -> None:
+        def round_run(run: slice) -> None:
             errors, own_grids = targets.numpy()[run, span].copy(), grids[run, span_groups].copy()
             own_codes = np.empty(errors.shape, np.uint8)
-            _round(format, SEARCH if given is None else GIVEN, errors, costs[span], shares, own_codes, own_grids)
+            round_rows(format, SEARCH if given is None else GIVEN, errors, costs[span], shares, own_codes, own_grids)
             targets.numpy()[run, span], codes[run, span], grids[run, span_groups] = errors, own_codes, own_grids
 
-        _in_threads(round_rows, rows, SPAN)
+        _in_threads(round_run, rows, SPAN)
         targets[:, span.stop :].addmm_(targets[:, span], feedback.shares[span, span.stop :], alpha=-1)
 
     for start in range(0, columns, SPAN):
@@ -130,32 +117,7 @@ def _encode_with_feedback(
     _in_threads(pack_rows, rows, columns)
 
 
-def _round(format: BlockFormat, effort: int, *arrays: Array) -> None:
-    sizes = format.group, format.block, format.low, format.high, format.sub_low, format.sub_high
-    table = format.levels if format.table else NOTHING
-    vectorised = os.environ.get("QX_CPU_ISA") != "portable"
-    load_kernel().round_rows((*sizes, format.has_minimum, format.has_power_scale), table, effort, *arrays, vectorised)
-
-
-def _empty_grids(format: BlockFormat, rows: int, columns: int) -> Array:
-    return np.empty((rows, columns // format.group, 4), np.float32)
-
-
-def _finite(values: Array) -> Array:
-    if not np.isfinite(values).all():
-        raise FloatingPointError("not finite")
-    return values
-
-
-def _normalized(importance: Tensor, group: int) -> Array:
-    """Only ratios within a group count. No input is left without any say."""
-    groups = importance.detach().cpu().double().view(-1, group)
-    return (groups / groups.amax(1, keepdim=True)).nan_to_num(1).clamp(min=1e-6).float().flatten().numpy()
-
-
 def _in_threads(work: Callable[[slice], None], rows: int, columns: int) -> None:
     threads = torch.get_num_threads()
-    calls = threads * max(1, ceil_div(rows * columns, threads * WEIGHTS_A_CALL))
-    step = round_up(max(1, ceil_div(rows, calls)), 8)
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(work, (slice(start, start + step) for start in range(0, rows, step))))
+        list(pool.map(work, runs_for_threads(rows, columns, threads)))

@@ -19,9 +19,9 @@ from quant_methods.formats.stored import StoredWeight
 from quant_methods.inspection.architecture import config_sections
 from quant_methods.quantize.hessian import Hessian
 from quant_methods.quantize.layer import exl3_config, quantize_layer
-from quant_methods.quantize.layouts import GPTQ_FORMATS, Scheme, unsupported_reason
 from quant_methods.quantize.merging.survival import Survival
 from quant_methods.quantize.recipe import Recipe
+from quant_methods.quantize.schemes import GPTQ_FORMATS, Scheme, unsupported_reason
 from quant_methods.weights.matrices import Grouped, RowTrellis, Trellis
 
 

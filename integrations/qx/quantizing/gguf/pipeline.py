@@ -16,11 +16,9 @@ from quant_methods.checkpoint.gguf.writing.files import gguf_paths
 from quant_methods.checkpoint.gguf.writing.model import Plan, write_plan
 from quant_methods.checkpoint.gguf.writing.planned import Planned
 from quant_methods.quantize.ggml.blocks import FORMATS
-from quant_methods.quantize.ggml.encoding import load_kernel
 from quant_methods.quantize.ggml.imatrix import read_imatrix
 from quant_methods.quantize.ggml.mixes import MIXES, tensor_types
-from quant_methods.quantize.layer import LayerReport
-from quant_methods.quantize.recipe import Recipe
+from quant_methods.quantize.recipe import LayerReport, Progress, Recipe
 from qx.quantizing.calibration import Walk
 from qx.quantizing.gguf.folding import fold_scales
 from qx.quantizing.gguf.inputs import Hessians, observe
@@ -29,24 +27,10 @@ from qx.quantizing.gguf.sizing import Sizer, file_size
 from qx.quantizing.gguf.staging import Staging, check_output
 from qx.quantizing.gguf.tensors import Encoder, float_chunks
 from qx.quantizing.gguf_source import plan_mmproj
-from qx.quantizing.source import Calibration, Progress, Source, save_whole
+from qx.quantizing.source import Calibration, Source, save_whole
 
 
-def check_request(out: Path, recipe: Recipe, text: object, imatrix: object, force: bool) -> None:
-    """What can be refused before the model is opened."""
-    if not _is_packed(recipe) and (text is not None or imatrix is not None):
-        raise ValueError(f"{recipe.type} takes no calibration text and no importance matrix")
-    if imatrix is not None and (text is not None or recipe.size or recipe.method == "gptq"):
-        raise ValueError("an importance matrix takes the place of calibration, which a size and the method gptq need")
-    if _is_packed(recipe):
-        load_kernel()
-    check_output(out, force)
-
-
-def _is_packed(recipe: Recipe) -> bool:
-    return recipe.type is None or MIXES[recipe.type].usual in FORMATS
-
-
+@torch.no_grad()
 def quantize_gguf(
     source: Source,
     out: Path,
@@ -62,8 +46,9 @@ def quantize_gguf(
     paths = gguf_paths(source.stored.config, out)
     for path in paths:
         check_output(path, force)
-    importance = read_imatrix(imatrix, layout.shapes) if imatrix else {}
-    calibrates = _is_packed(recipe) and imatrix is None and recipe.method != "rtn"
+    entries = read_imatrix(imatrix, layout.shapes) if imatrix else {}
+    importance = {name: torch.tensor(values) for name, values in entries.items()}
+    calibrates = recipe.is_packed and imatrix is None and recipe.method != "rtn"
     layout.plan.metadata["general.file_type"] = MIXES[recipe.type or "Q8_0"].number
     types = _named_types(source, layout, recipe.type or "Q8_0", calibrates or bool(importance))
     sizer = Sizer(layout, types, recipe.size) if recipe.size else None

@@ -19,6 +19,7 @@ from quant_methods.quantize.ggml.blocks import FORMATS
 from quant_methods.quantize.ggml.budget import Option, choices, spend
 from quant_methods.quantize.ggml.encoding import decode, encode
 from quant_methods.quantize.ggml.mixes import EMBEDDING
+from quant_methods.quantize.recipe import Progress
 from quant_methods.weights.matrices import round_up
 from qx.quantizing.calibration import Walk
 from qx.quantizing.gguf.inputs import observe
@@ -26,7 +27,6 @@ from qx.quantizing.gguf.layout import LINEAR, Layout
 from qx.quantizing.gguf.sensitivity import row_sensitivities
 from qx.quantizing.gguf.tensors import Encoder, squared_outputs
 from qx.quantizing.skeleton import Skeleton
-from qx.quantizing.source import Progress
 
 TRIED_ROWS = 64  # of a tensor, and at least 8 of each expert
 

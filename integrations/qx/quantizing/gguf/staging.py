@@ -55,9 +55,10 @@ class Staging:
         finally:
             stage.release()
 
-    def check_space(self, nbytes: int) -> None:
-        """The tensors are there twice while the file is put together."""
-        needed = 2 * nbytes - sum(path.stat().st_size for path in self.folder.glob("*.bytes"))
+    def check_space(self, nbytes: int, copies: int = 2) -> None:
+        """Tensors that gather apart are there twice while the file is put together."""
+        written = [*self.folder.glob("*.bytes"), *self.folder.glob("*.gguf")]
+        needed = copies * nbytes - sum(path.stat().st_size for path in written)
         free = shutil.disk_usage(self.folder).free
         if needed > free:
             raise OSError(errno.ENOSPC, f"{needed / 1e9:,.2f} GB more are needed, and {free / 1e9:,.2f} GB are free")

@@ -15,7 +15,7 @@ from quant_methods.quantize.ggml.blocks import FORMATS
 from quant_methods.quantize.ggml.encoding import decode, encode
 from quant_methods.quantize.ggml.feedback import Feedback, plan_feedback
 from quant_methods.quantize.hessian import Hessian
-from quant_methods.quantize.layer import LayerReport
+from quant_methods.quantize.recipe import LayerReport
 from qx.quantizing.gguf.inputs import Hessians
 from qx.quantizing.gguf.layout import Layout
 

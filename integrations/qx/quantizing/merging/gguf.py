@@ -19,8 +19,8 @@ from quant_methods.checkpoint.gguf.writing.planned import TYPE_NUMBERS, Planned
 from quant_methods.errors import CheckpointError
 from quant_methods.families.names import is_multimodal
 from quant_methods.quantize.ggml.blocks import FORMATS
-from quant_methods.quantize.ggml.encoding import load_kernel
 from quant_methods.quantize.ggml.mixes import EMBEDDING, HEAD
+from quant_methods.quantize.ggml.rounding import load_kernel
 from quant_methods.quantize.hessian import Hessian
 from quant_methods.quantize.merging.blocks import merge_blocks
 from quant_methods.quantize.merging.survival import Survival, merge_floats

@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from quant_methods.checkpoint.writing.writer import MAX_SHARD_SIZE, check_output
 from quant_methods.errors import CheckpointError
 from quant_methods.quantize.hessian import Hessian
-from quant_methods.quantize.layer import LayerReport
 from quant_methods.quantize.merging.survival import Survival, share_kept
-from quant_methods.quantize.recipe import Recipe
+from quant_methods.quantize.recipe import LayerReport, Progress, Recipe
 from qx.exporting import dense_checkpoint
 from qx.quantizing.calibration import Walk
 from qx.quantizing.gguf import staging
@@ -27,7 +26,7 @@ from qx.quantizing.merging.folder import ADVICE, FolderTarget
 from qx.quantizing.merging.gguf import GgufTarget, wider_type
 from qx.quantizing.merging.trial import AdaptedText, Perplexities, compare
 from qx.quantizing.skeleton import Skeleton, matrix
-from qx.quantizing.source import Progress, Source, save_whole
+from qx.quantizing.source import Source, save_whole
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from quant_methods.checkpoint.location import Location
-from qx.quantizing.source import LARGEST_IN_FLOAT32, Calibration, Progress, Source
+from quant_methods.quantize.recipe import Progress
+from qx.quantizing.source import LARGEST_IN_FLOAT32, Calibration, Source
 from qx.quantizing.text import sample_rows
 from qx.transformers import QxConfig
 

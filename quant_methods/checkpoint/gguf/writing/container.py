@@ -23,8 +23,12 @@ def write_container(file: BinaryIO, metadata: Mapping[str, Any], tensors: list[O
     """Values are bool, int, float, str, a list of strings or an `array.array`."""
     file.write(b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(metadata)))
     for key, value in metadata.items():
-        file.write(_string(key) + _value(value))
+        file.write(key_bytes(key, value))
     write_tensors(file, tensors)
+
+
+def key_bytes(key: str, value: Any) -> bytes:
+    return _string(key) + _value(value)
 
 
 def write_tensors(file: BinaryIO, tensors: list[Outgoing], alignment: int = DEFAULT_ALIGNMENT) -> None:
