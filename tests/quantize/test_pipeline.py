@@ -18,7 +18,7 @@ from quant_methods.formats import find_weights
 from quant_methods.quantize.hessian import Hessian
 from qx import load_tokenizer
 from qx.cli import main
-from qx.quantizing import Recipe, folding, pipeline, quantize
+from qx.quantizing import Recipe, folders, folding, quantize
 from qx.quantizing.evaluation import load_model
 from tests.corpus import corpus_folder, expected, relative_error
 from tests.transformers.helpers import tiny_dense
@@ -60,13 +60,13 @@ def test_calibration_beats_rounding_to_nearest(tiny, model_type, rows, tmp_path)
 def test_a_block_is_calibrated_on_the_outputs_of_the_written_ones(
     tiny, model_type, format, rows, tmp_path, monkeypatch
 ):
-    seen, original = {}, pipeline.quantize_layer
+    seen, original = {}, folders.quantize_layer
 
     def spy(name, weight, hessian, *others):
         seen[name] = hessian.mean()
         return original(name, weight, hessian, *others)
 
-    monkeypatch.setattr(pipeline, "quantize_layer", spy)
+    monkeypatch.setattr(folders, "quantize_layer", spy)
     quantize(tiny(model_type), tmp_path / "out", Recipe(format), calibration=rows)
     name = next(name for name in seen if ".1." in name)
     model, wanted = load_model(tmp_path / "out", torch.float32, "cpu"), Hessian(64)
@@ -81,7 +81,7 @@ def test_a_block_is_calibrated_on_the_outputs_of_the_written_ones(
     ("model_type", "count"), [("llama", 4), ("phi3", 4), ("gpt2", 3), ("mixtral", 7), ("gemma3_text", 4)]
 )
 def test_awq_finds_every_fold_and_none_changes_the_block(tiny, model_type, count, rows, tmp_path, monkeypatch):
-    folds, find, fold = [], folding.find_folds, pipeline.fold_scales
+    folds, find, fold = [], folding.find_folds, folders.fold_scales
 
     def checked(skeleton, block, call, *others):
         folds.append(len(list(find(block, call))))
@@ -90,7 +90,7 @@ def test_awq_finds_every_fold_and_none_changes_the_block(tiny, model_type, count
         assert (call.probe()[0] - before).norm(dim=-1).median() < 5e-3 * before.norm(dim=-1).median()  # bfloat16 biases
         return changed
 
-    monkeypatch.setattr(pipeline, "fold_scales", checked)
+    monkeypatch.setattr(folders, "fold_scales", checked)
     quantize(tiny(model_type), tmp_path / "out", Recipe("awq"), calibration=rows[:2])
     assert folds == [count, count]
 
@@ -209,14 +209,14 @@ def test_ctrl_c_stops_the_search_of_a_large_layer_promptly(tmp_path):
 
 
 def test_only_one_block_is_held_at_a_time(tiny, rows, tmp_path, monkeypatch):
-    held, original = [], pipeline.gather_hessians
+    held, original = [], folders.gather_hessians
 
     def spy(layers, call):
         held.append(set(layers.values()))
         assert [all(layer.weight.is_meta for layer in block) for block in held] == [True] * (len(held) - 1) + [False]
         return original(layers, call)
 
-    monkeypatch.setattr(pipeline, "gather_hessians", spy)
+    monkeypatch.setattr(folders, "gather_hessians", spy)
     quantize(tiny("llama"), tmp_path / "out", Recipe("gptq"), calibration=rows[:1])
     assert len(held) == 2
 
