@@ -1,6 +1,7 @@
 """What `qx quantize` and `qx dequantize` must do for a tiny model of any type. Stock transformers is the judge."""
 
 import argparse
+import re
 from functools import cached_property
 from unittest.mock import patch
 
@@ -42,6 +43,12 @@ class Conversions:
         dequantize(source, self.folder / name, "--dtype", "float32", *options)
         return self.tiny.run(self.stock(self.folder / name))
 
+    def copy(self):
+        """Weights are compared, not outputs: a product's last bit depends on where in its file a matrix lies."""
+        assert relative_error(self.dequantized(self.dense, "copy"), self.wanted) < 1e-5
+        found, wanted = (self.stock(folder).state_dict() for folder in (self.folder / "copy", self.dense))
+        torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
     @cached_property
     def rounded(self):
         quantize(self.dense, self.folder / "rounded", Recipe("gptq", 8, "rtn"))
@@ -59,7 +66,7 @@ class Conversions:
     def adapter_on_packed(self):
         model = self.packed(self.rounded)
         names = [name for name, m in model.named_modules() if isinstance(m, PackedModule) and _takes_lora(name, m)]
-        self._merge(model, self.rounded, "on-packed", target_modules=names)
+        self._merge(model, self.rounded, "on-packed", target_modules=_exactly(names))
 
     def adapter_on_dense(self):
         """On every linear layer and stack, and with a trained copy of a norm. It is merged into both checkpoints."""
@@ -69,8 +76,8 @@ class Conversions:
         stacks = [f"{name}.{stack}" for name, names in mixtures.items() for stack in names if "." not in stack]
         called = self._called_modules(model)
         names = [name for name, module in modules.items() if _takes_lora(name, module) and module in called]
-        norms = [name for name, m in modules.items() if "Norm" in type(m).__name__ and list(m.parameters())]
-        options = {"target_modules": names, "target_parameters": stacks, "modules_to_save": norms[:1]}
+        norms = [name for name, m in modules.items() if "Norm" in type(m).__name__ and list(m.parameters(False))]
+        options = {"target_modules": _exactly(names), "target_parameters": stacks, "modules_to_save": norms[:1]}
         wanted = self._merge(model, self.dense, "on-dense", **options)
         assert usual_error(self.dequantized(self.rounded, "both", "--adapter", self.folder / "on-dense"), wanted) < 0.06
 
@@ -146,9 +153,14 @@ def dequantize(*arguments):
 
 def _takes_lora(name, module):
     """PEFT adds its product to the output, which a layer's own forward may not allow, nor Mamba's."""
-    return getattr(module, "dense_class", type(module)) in (nn.Linear, Conv1D) and not name.endswith(
-        ("mixer.out_proj", "dt_proj")
-    )
+    kind = getattr(module, "dense_class", type(module))
+    is_plain = kind in (nn.Linear, Conv1D) or kind.__name__ == "FalconLinear"
+    return is_plain and not name.endswith(("mixer.out_proj", "mamba.out_proj", "dt_proj"))
+
+
+def _exactly(names):
+    """PEFT takes a list for endings, and GIT's head `output` is also the ending of its blocks' parts."""
+    return "|".join(map(re.escape, names)) if "output" in names else names
 
 
 @torch.no_grad()

@@ -69,6 +69,8 @@ def _small_values(config_class, overrides, default=None):
     values |= {name: size for name, size in _UNSET.items() if current.get(name, 0) is None}
     if "num_key_value_heads" in values and current.get("kv_lora_rank"):  # latent attention has no groups
         values["num_key_value_heads"] = 4
+    if current.get("attention_multiplier") == 1:  # at Granite's default, attention is so sharp that it amplifies noise
+        values["attention_multiplier"] = 0.2
     values |= _one_layer_of_each_kind(default, current)
     return values | {name: value for name, value in overrides.items() if not isinstance(values.get(name), dict)}
 
@@ -112,6 +114,8 @@ def randomize(model):
             tensor[-1] = -1
         if name.endswith(".q.weight"):  # T5 does not scale its attention scores
             tensor.mul_(HEAD**-0.5)
+        if name.endswith("x_proj_weight"):  # Zamba's scan is cubic in its input, and would amplify rounding tenfold
+            tensor.mul_(0.25)
     return model
 
 
@@ -152,7 +156,9 @@ class Tiny:
 
     @torch.no_grad()
     def run(self, model):
-        return model(**self.inputs(model)).logits.float()
+        with torch.random.fork_rng():  # a diffusion model starts from noise
+            torch.manual_seed(0)
+            return model(**self.inputs(model)).logits.float()
 
 
 def _noise(*shape):
