@@ -47,21 +47,19 @@ def read_header(path: File) -> dict[str, StoredTensor]:
         header = parse_json(file.read(length), f"the header of {path}")
     header.pop("__metadata__", None)
     tensors = [_entry(path, name, entry, 8 + length) for name, entry in header.items()]
-    in_order = sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes))
-    for tensor in in_order:
-        if tensor.offset + tensor.nbytes > size:
-            raise CheckpointError(f"{path} is truncated: it ends before the end of {tensor.name}")
-    for first, second in pairwise(in_order):
-        if first.offset + first.nbytes > second.offset:
-            raise CheckpointError(f"{path}: the bytes of {first.name} and {second.name} overlap")
+    spans = sorted((*entry["data_offsets"], name) for name, entry in header.items())
+    for _, stop, name in spans:
+        if 8 + length + stop > size:
+            raise CheckpointError(f"{path} is truncated: it ends before the end of {name}")
+    for (_, stop, first), (start, _, second) in pairwise(spans):
+        if stop > start:
+            raise CheckpointError(f"{path}: the bytes of {first} and {second} overlap")
     return {tensor.name: tensor for tensor in tensors}
 
 
 def _entry(path: File, name: str, entry: Any, data_start: int) -> FileTensor:
     match entry:
-        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, stop]} if len(shape) <= MAX_AXES and all(
-            type(number) is int and 0 <= number < 2**63 for number in (*shape, start, stop)
-        ):
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, stop]} if _are_sizes(shape, start, stop):
             if dtype not in DTYPES:
                 raise CheckpointError(f"{path}: {name} has the unsupported dtype {dtype!r}")
             tensor = FileTensor(name, DTYPES[dtype], tuple(shape), path, data_start + start)
@@ -69,6 +67,11 @@ def _entry(path: File, name: str, entry: Any, data_start: int) -> FileTensor:
                 raise CheckpointError(f"{path}: {tensor} needs {tensor.nbytes} bytes, but is given {stop - start}")
             return tensor
     raise CheckpointError(f"{path}: the header's entry for {name} is malformed")
+
+
+def _are_sizes(shape: list[Any], start: Any, stop: Any) -> bool:
+    numbers = [*shape, start, stop]
+    return len(shape) <= MAX_AXES and set(map(type, numbers)) == {int} and min(numbers) >= 0 and max(numbers) < 2**63
 
 
 def read_tensors(location: Location, base_name: str | None = None) -> dict[str, StoredTensor]:

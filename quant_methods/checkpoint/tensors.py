@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from io import RawIOBase
 from typing import TYPE_CHECKING
 
 from quant_methods.checkpoint.remote import File
@@ -27,6 +30,25 @@ ITEM_SIZES = {
     **dict.fromkeys(("uint64", "int64", "float64"), 8),
 }
 FLOAT_DTYPES = ("float16", "bfloat16", "float32")
+
+_last_file: ContextVar[dict[File, RawIOBase] | None] = ContextVar("last_file", default=None)
+
+
+@contextmanager
+def keeping_files_open() -> Iterator[None]:
+    """Meanwhile this thread closes a file only to read another. Opening one costs more than a small tensor does."""
+    held: dict[File, RawIOBase] = {}
+    token = _last_file.set(held)
+    try:
+        yield
+    finally:
+        _last_file.reset(token)
+        _close(held)
+
+
+def _close(held: dict[File, RawIOBase]) -> None:
+    while held:
+        held.popitem()[1].close()
 
 
 @dataclass(frozen=True)
@@ -69,22 +91,34 @@ class FileTensor(StoredTensor):
         import numpy as np
 
         array = np.empty(self._shape_of(rows), f"u{ITEM_SIZES[self.dtype]}")
-        self._fill(array.reshape(-1).view(np.uint8), rows)
+        self._fill(array, rows)
         return array
 
     def _shape_of(self, rows: slice) -> tuple[int, ...]:
         return (len(range(self.shape[0])[rows]), *self.shape[1:]) if self.shape else ()
 
     def _fill(self, buffer: np.ndarray, rows: slice) -> None:
-        start = rows.indices(self.shape[0])[0] if self.shape else 0
-        with self.path.open("rb", buffering=0) as file:
-            file.seek(self.offset + start * math.prod(self.shape[1:]) * ITEM_SIZES[self.dtype])
-            rest = buffer.data
-            while rest.nbytes:  # one call reads at most 2 GB
-                count = file.readinto(rest)
-                if not count:
-                    raise CheckpointError(f"{self.path} is truncated: it ends inside {self.name}")
-                rest = rest[count:]
+        held = _last_file.get()
+        if held is None:
+            with self.path.open("rb", buffering=0) as file:
+                return self._fill_from(file, buffer, rows)
+        kept = held.get(self.path)
+        if kept is None:
+            _close(held)
+            kept = held[self.path] = self.path.open("rb", buffering=0)
+        self._fill_from(kept, buffer, rows)
+
+    def _fill_from(self, file: RawIOBase, buffer: np.ndarray, rows: slice) -> None:
+        if not buffer.size:
+            return
+        skipped = rows.indices(self.shape[0])[0] * self.nbytes // self.shape[0] if self.shape and rows.start else 0
+        file.seek(self.offset + skipped)
+        rest = buffer.data.cast("B")
+        while count := file.readinto(rest):  # one call reads at most 2 GB
+            if count == len(rest):
+                return
+            rest = rest[count:]
+        raise CheckpointError(f"{self.path} is truncated: it ends inside {self.name}")
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,16 @@
 """Untidy checkpoints open like clean ones, and damaged ones are refused by file or tensor."""
 
 import json
+import os
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from quant_methods.checkpoint import find_checkpoint, open_checkpoint
+from quant_methods.checkpoint.shards import read_header
+from quant_methods.checkpoint.tensors import keeping_files_open
 from quant_methods.errors import CheckpointError
 from quant_methods.formats import find_weights
 from tests.corpus import corpus_folder
@@ -247,3 +251,18 @@ def test_a_hub_id_opens_from_the_cache_at_its_revision(tmp_path, revision):
     assert open_checkpoint("someone/model", **options).quantization["quant_method"] == (
         "awq" if revision == "main" else "gptq"
     )
+
+
+def test_a_file_that_is_kept_open_gives_each_tensor_its_own_bytes(tmp_path):
+    values = {name: torch.randn(5, 3) for name in "abcd"}
+    save_file({name: values[name] for name in "ab"}, tmp_path / "one")
+    save_file({name: values[name] for name in "cd"}, tmp_path / "two")
+    tensors = read_header(tmp_path / "one") | read_header(tmp_path / "two")
+    with keeping_files_open():
+        for name in "bacdab":
+            assert tensors[name].read().equal(values[name])
+            assert tensors[name].read(slice(-2, None)).equal(values[name][3:])
+            assert tensors[name].read(slice(2, 2)).shape == (0, 3)
+        os.truncate(tmp_path / "one", tensors["b"].offset + 4)
+        with pytest.raises(CheckpointError, match="ends inside b"):
+            tensors["b"].read()

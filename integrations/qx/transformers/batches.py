@@ -16,6 +16,7 @@ from torch import nn
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.utils import logging
 
+from quant_methods.checkpoint.tensors import keeping_files_open
 from qx.transformers.experts import SplitExperts
 
 Readers = dict[str, Callable[[], torch.Tensor]]
@@ -80,13 +81,15 @@ class ExpertsAside:
         self.layers.append((module, experts, readers))
 
     @collector_paused()
+    @keeping_files_open()
     def put_back(self) -> None:
         for module, experts, readers in logging.tqdm(self.layers, desc="Loading experts") if self.layers else ():
             for key, read in readers.items():
                 _, index, leaf, _ = key.rsplit(".", 3)
                 expert = experts[index]
                 layer = expert._modules[leaf]
-                layer._parameters["packed"] = nn.Parameter(read().to(self.device), requires_grad=False)
+                data = read() if self.device == "cpu" else read().to(self.device)
+                layer._parameters["packed"] = nn.Parameter(data, requires_grad=False)
                 self.nbytes += layer.layout.nbytes
                 vars(expert)["training"] = vars(layer)["training"] = module.training
             module._modules.update(experts)

@@ -58,14 +58,23 @@ def _layout_of(piece: RowRange[StoredWeight], columns: int) -> Layout:
 
 
 def joined_layout(pieces: Sequence[RowRange[StoredWeight]], columns: int) -> Layout:
-    layouts = [_layout_of(piece, columns) for piece in pieces]
-    return layouts[0] if len(layouts) == 1 else Layout(tuple(part for layout in layouts for part in layout.parts))
+    if _is_one_module(pieces, columns):
+        return pieces[0].source.layout
+    return Layout(tuple(part for piece in pieces for part in _layout_of(piece, columns).parts))
+
+
+def _is_one_module(pieces: Sequence[RowRange[StoredWeight]], columns: int) -> bool:
+    """Whether the model takes a stored module as it is. Nearly all are, and a mixture has tens of thousands."""
+    source, start, stop, total = pieces[0]
+    return len(pieces) == 1 and stop - start == total and source.shape == (total, columns)
 
 
 def read_packed(
     pieces: Sequence[RowRange[StoredWeight]], columns: int, load_shared: Callable[[StoredWeight], PackedWeight]
 ) -> PackedWeight:
     """`load_shared` reads a source of which other modules take rows too."""
+    if _is_one_module(pieces, columns):
+        return pieces[0].source.load()
     weights = []
     for piece in pieces:
         loaded = piece.source.load() if piece.is_whole else load_shared(piece.source)

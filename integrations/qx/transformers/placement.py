@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from quant_methods.checkpoint import Checkpoint
+from quant_methods.checkpoint.tensors import keeping_files_open
 from quant_methods.errors import CheckpointError
 from quant_methods.families.names import EXPERT_KEY
 from quant_methods.formats import find_weights
@@ -60,6 +61,7 @@ class Placement:
     """Packs the modules of a model on the meta device, and builds the lazy `state_dict` that fills it."""
 
     @engine_seams("transformers")
+    @keeping_files_open()
     def __init__(
         self,
         model: Any,
@@ -316,7 +318,7 @@ def _read_packed(module: nn.Module, *arguments: Any) -> torch.Tensor:
 
 
 def _fits(stored: tuple[int, ...], wanted: tuple[int, ...], padding: int) -> bool:
-    return stored in (wanted, tuple(round_up(size, padding) for size in wanted))
+    return stored == wanted or stored == tuple(round_up(size, padding) for size in wanted)
 
 
 def _module_of(key: str) -> str:

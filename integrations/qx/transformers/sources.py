@@ -19,6 +19,7 @@ from quant_methods.checkpoint.handover import ADAPTER_CONFIG, fetch_adapter
 from quant_methods.checkpoint.location import HUB_OPTIONS, Location, locate, split_tag
 from quant_methods.checkpoint.opening import preview_checkpoint, read_config
 from quant_methods.errors import CheckpointError
+from qx.transformers.batches import collector_paused
 
 FILE_OPTIONS = (*HUB_OPTIONS, "subfolder")
 
@@ -49,7 +50,8 @@ class Source:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return open_checkpoint(self.location, self.gguf_file, mmproj_file=self.mmproj_file)
+        with collector_paused():
+            return open_checkpoint(self.location, self.gguf_file, mmproj_file=self.mmproj_file)
 
 
 def file_options(kwargs: dict[str, Any]) -> dict[str, Any]:
