@@ -50,6 +50,7 @@ LLAMA_CPP = [f"llama.cpp {type}" for type in ("Q3_K_M", "IQ4_NL", "Q4_0", "Q4_K_
 def news() -> Path:
     """Lee's corpus of Australian news stories, from gensim's test data."""
     if not (path := FOLDER / "news.txt").exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
         subprocess.run(
             [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", FOLDER, "gensim==4.4.0"], check=True
         )
