@@ -121,7 +121,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     args = parser.parse_args()
 
-    print("| Base | Update kept | Answers: base, adapted, merged | Gain kept | News: the same | Gain kept | CPU seconds |")
+    print(
+        "| Base | Update kept | Answers: base, adapted, merged | Gain kept | News: the same | Gain kept | CPU seconds |"
+    )
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name in args.only:
         found = measured(name)

@@ -21,6 +21,7 @@ from quant_methods.checkpoint.tensors import MemoryTensor
 from quant_methods.dense.adapter import Adapter, Lora, read_adapter
 from quant_methods.dense.merging import expert_of, halves_of
 from quant_methods.errors import CheckpointError
+from quant_methods.families.equivalents import Rewrite, equivalent
 from quant_methods.families.names import EMBEDDINGS, EXPERT_STACKS, HEADS, common_name, leaf
 from quant_methods.families.spec import Config, Entry, Fused, Shape, Tensor
 from quant_methods.families.storage import storage_of
@@ -48,14 +49,18 @@ def write_gguf_adapter(path: str | Path, out: Path, base: str | Path | None = No
         raise CheckpointError(f"the base of {path} cannot be found: {error}. Name it with --base") from error
     checkpoint = preview_checkpoint(location, gguf_file, largest_download=0)
     config = text_config(checkpoint.config)
-    adapter, family = read_adapter(folder, config), require_family(config)
+    adapter = read_adapter(folder, config)
+    by_matrix = list(_by_matrix(adapter, config))
+    config, rewrites = equivalent(config, [f"{lora.module}.weight" for lora in by_matrix])
+    family = require_family(config)
     architecture, names = family.gguf, None
     if gguf_file:
         header = open_header(location.in_ranges(0), gguf_file)
         architecture, names = header.metadata.text("general.architecture"), header.tensors
     has_head = any(key.startswith(("lm_head.", "language_model.lm_head.")) for key in checkpoint.tensors)
 
-    loras = {common_name(lora.module): lora for lora in _by_matrix(adapter, config)}
+    rewritten = (_rewritten(lora, rewrites.get(f"{lora.module}.weight")) for lora in by_matrix)
+    loras = {common_name(lora.module): lora for lora in rewritten}
     tensors = []
     try:
         entries = family.tensors(family.with_common_names(config))
@@ -96,6 +101,19 @@ def _by_matrix(adapter: Adapter, config: Config) -> Iterator[Lora]:
         for index in range(lora.a.shape[0] // lora.rank):
             expert = replace(expert_of(lora, index), module=f"{parent}.{index}.{projection}")
             yield from halves_of(expert, interleaved) if projection == "gate_up_proj" else [expert]
+
+
+def _rewritten(lora: Lora, rewrite: Rewrite | None) -> Lora:
+    """For the weight as the base's GGUF file holds it."""
+    if rewrite is None:
+        return lora
+    lora = replace(lora, module=rewrite.name.removesuffix(".weight"))
+    if not rewrite.factors:
+        return lora
+    if len(rewrite.factors) not in (1, lora.b.shape[0]):
+        raise CheckpointError(f"the adapter is for another model: {lora.b} must have {len(rewrite.factors)} rows")
+    b = lora.b.read().float() * torch.tensor(rewrite.factors)[:, None]
+    return replace(lora, b=MemoryTensor.of(lora.b.name, b))
 
 
 def _take(loras: dict[str, Lora], name: str, entry: Tensor, rows: int) -> Stack:

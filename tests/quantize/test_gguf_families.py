@@ -1,14 +1,22 @@
 """Every family is calibrated, from the random models that llama.cpp's converter wrote."""
 
+import json
+
+import gguf
 import pytest
 import torch
+import transformers
+from peft import LoraConfig, get_peft_model
 
 from quant_methods.checkpoint.gguf import read_header
-from qx.quantizing import Recipe, quantize
+from quant_methods.errors import CheckpointError
+from qx import load_tokenizer
+from qx.quantizing import Recipe, convert, quantize
 from qx.quantizing.gguf import pipeline
+from tests.corpus import relative_error
 from tests.families.cases import CASES, NOT_IN_LLAMA_CPP
 from tests.families.checks import Sample, qx
-from tests.families.converting import TOKENS, sample_folder
+from tests.families.converting import TOKENS, dense_config, randomize, sample_folder
 from tests.images import cases as image_cases
 from tests.images.checks import Pair
 from tests.images.converting import pair_folder
@@ -69,3 +77,86 @@ def test_an_image_model_gets_its_mmproj(tmp_path):
     assert read_header(mmproj).tensors.keys() >= read_header(pair.mmproj).tensors.keys()
     with torch.no_grad():
         assert median_error(pair.run(pair.load(out)), pair.wanted) < 0.15
+
+
+def saved_dense(name, folder, **settings):
+    """The case's own class, as transformers saves it, with the sample's tokenizer."""
+    case = CASES[name].but(settings)
+    torch.manual_seed(0)
+    model = randomize(getattr(transformers, case.model_class)(dense_config(case)))
+    model.save_pretrained(folder / "dense")
+    sample = Sample(sample_folder(name, CASES[name]))
+    load_tokenizer(sample.file).save_pretrained(folder / "dense")
+    return model, sample
+
+
+UNEVEN = {"attention_in_multiplier": 0.7, "ssm_out_multiplier": 0.3, "embedding_multiplier": 5.6}
+BIASES = dict.fromkeys(("attention_bias", "mlp_bias", "projectors_bias"), True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("bert-roberta", {}),
+        ("bert-xlm-roberta", {"pad_token_id": 0}),
+        ("bert-reranker", {"num_labels": 3}),
+        ("falcon-h1", UNEVEN | BIASES | {"tie_word_embeddings": False}),
+        ("falcon-h1", UNEVEN | {"tie_word_embeddings": True}),
+    ],
+)
+@torch.no_grad()
+def test_a_model_that_gguf_holds_in_another_form(name, settings, tmp_path):
+    model, sample = saved_dense(name, tmp_path, **settings)
+    quantize(tmp_path / "dense", out := tmp_path / "out.gguf", Recipe("gguf", type="F32"))
+    wanted = sample.run(model)
+    assert sample.error(sample.load(out), wanted) < 1e-4
+    if name == "bert-reranker":
+        assert len(read_header(out).metadata["bert.classifier.output_labels"]) == 3
+    else:
+        assert relative_error(sample.in_llama_cpp(out), wanted[0]) < 2e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "targets"), [("bert-roberta", ["query", "value"]), ("falcon-h1", ["k_proj", "in_proj", "down_proj"])]
+)
+@torch.no_grad()
+def test_an_adapter_follows_its_base_into_the_other_form(name, targets, tmp_path):
+    model, sample = saved_dense(name, tmp_path)
+    before = sample.run(model)[0]
+    model = get_peft_model(model, LoraConfig(r=2, target_modules=targets, init_lora_weights=False)).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    quantize(tmp_path / "dense", out := tmp_path / "out.gguf", Recipe("gguf", type="F32"))
+    convert(tmp_path / "adapter", lora := tmp_path / "lora.gguf", "gguf", base=tmp_path / "dense")
+    assert relative_error(sample.in_llama_cpp(out, lora) - before, sample.run(model)[0] - before) < 0.02
+
+
+@pytest.mark.slow
+def test_an_embedding_model_keeps_its_pooling(tmp_path, caplog):
+    def write(**settings):
+        (tmp_path / "dense" / "1_Pooling" / "config.json").write_text(json.dumps(settings))
+        quantize(tmp_path / "dense", tmp_path / "out.gguf", Recipe("gguf", type="F16"), force=True)
+        return read_header(tmp_path / "out.gguf").metadata["bert.pooling_type"]
+
+    saved_dense("bert", tmp_path)
+    folders = {"Transformer": "", "Pooling": "1_Pooling", "Dense": "2_Dense"}
+    modules = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in folders.items()]
+    (tmp_path / "dense" / "modules.json").write_text(json.dumps(modules))
+    (tmp_path / "dense" / "1_Pooling").mkdir()
+    assert write(pooling_mode_cls_token=True, pooling_mode_mean_tokens=False) == gguf.PoolingType.CLS
+    assert write(pooling_mode="mean") == gguf.PoolingType.MEAN
+    assert "lacks the model's 'Dense' module" in caplog.text
+    with pytest.raises(CheckpointError, match="pools by 'max_tokens'"):
+        write(pooling_mode_max_tokens=True)
+
+
+@pytest.mark.slow
+def test_a_gguf_source_keeps_its_name(tmp_path):
+    source = Sample(sample_folder("llama", CASES["llama"])).file
+    quantize(source, tmp_path / "out.gguf", Recipe("gguf", type="F16"))
+    before, after = read_header(source).metadata, read_header(tmp_path / "out.gguf").metadata
+    assert (after["general.name"], after["general.size_label"]) == (
+        before["general.name"],
+        before["general.size_label"],
+    )

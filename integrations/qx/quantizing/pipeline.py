@@ -90,7 +90,7 @@ def quantize(
     from qx.quantizing.gguf.pipeline import quantize_gguf
     from qx.quantizing.source import Source
 
-    source = Source(location, gguf_file, None, adapter, device, dtype="float32")
+    source = Source(location, gguf_file, None, adapter, device, dtype="float32", as_gguf=True)
     return quantize_gguf(source, out, recipe, calibration, imatrix, force, progress)
 
 

@@ -22,6 +22,7 @@ from quant_methods.dense.views import row_runs
 from quant_methods.quantize.recipe import Progress, Recipe
 from quant_methods.quantize.rtn import require_finite
 from qx.exporting import dense_checkpoint
+from qx.quantizing.gguf.equivalent import in_gguf_form
 from qx.quantizing.skeleton import Skeleton
 from qx.quantizing.text import rows_from_file, sample_rows
 from qx.transformers import QxConfig
@@ -46,6 +47,7 @@ class Source:
         dtype: str | None = None,
         keep_unused: bool = False,
         mmproj_file: str | None = None,
+        as_gguf: bool = False,
     ) -> None:
         self.location, self.gguf_file = find_checkpoint(model, gguf_file, revision=revision)
         self.mmproj_file = mmproj_file
@@ -55,6 +57,8 @@ class Source:
         self.lora = read_adapter(adapter, config) if adapter else None
         self.stored = open_checkpoint(self.location, self.gguf_file, mmproj_file=mmproj_file)
         self.dense = dense_checkpoint(self.stored, dtype, self.lora, device, keep_unused=keep_unused)
+        if as_gguf:
+            self.dense = in_gguf_form(self.dense, self.location)
         self.skeleton = Skeleton(self.dense, device)
 
     @cached_property

@@ -6,11 +6,13 @@ import math
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from quant_methods.checkpoint.gguf import read_header
+from quant_methods.checkpoint.gguf import Header, open_header
+from quant_methods.checkpoint.gguf.metadata import StringArray
 from quant_methods.checkpoint.gguf.writing.container import Outgoing
 from quant_methods.checkpoint.gguf.writing.files import gguf_paths
 from quant_methods.checkpoint.gguf.writing.model import Plan, write_plan
@@ -40,8 +42,11 @@ def quantize_gguf(
     force: bool,
     progress: Progress,
 ) -> list[LayerReport]:
-    like = read_header(source.location.require(source.gguf_file)).tensors if source.gguf_file else None
+    header = open_header(source.location, source.gguf_file) if source.gguf_file else None
+    like = header.tensors if header else None
     layout = Layout(source.skeleton, source.tokenizer, source.stored.generation_config, like)
+    if header:
+        layout.plan.metadata |= _credits(header, layout.plan)
     projector = plan_mmproj(source.skeleton, layout.plan, source.location)
     paths = gguf_paths(source.stored.config, out)
     for path in paths:
@@ -78,6 +83,19 @@ def quantize_gguf(
             _assemble_projector(projector, "F32" if recipe.type == "F32" else "F16", staging, paths[1])
         staging.move_into_place(paths)
     return run.reports
+
+
+def _credits(source: Header, plan: Plan) -> dict[str, Any]:
+    """The name, author, licence and the like of a GGUF source."""
+    credits: dict[str, Any] = {}
+    for key, value in source.metadata.items():
+        if not key.startswith("general.") or key in plan.metadata or key == "general.quantized_by":
+            continue
+        if isinstance(value, StringArray):
+            credits[key] = list(value)
+        elif isinstance(value, str) or key.endswith(".count"):
+            credits[key] = value
+    return credits
 
 
 def _named_types(source: Source, layout: Layout, mix: str, has_importance: bool) -> dict[str, str]:
