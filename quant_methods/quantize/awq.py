@@ -1,6 +1,8 @@
 """AWQ: enlarge the weights of the inputs that matter most before rounding, and clip each group where that helps.
 
 Both searches measure a layer's output error through its Hessian, so neither runs the model again.
+
+Lin et al., "AWQ: Activation-aware Weight Quantization for LLM Compression and Acceleration", arXiv:2306.00978.
 """
 
 from __future__ import annotations

@@ -58,11 +58,25 @@ def convert(
     max_shard_size: int = MAX_SHARD_SIZE,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> None:
-    """Write `model` to the folder `out`, or as "gguf" to that file. A conversion that would change a weight is refused.
+    """Repack a quantized checkpoint in another format. A conversion that would change a weight is refused.
 
-    `round_offsets` lets AWQ's GEMV_FAST be the source or the result where only its rounded offsets are in the way.
-    For MLX it keeps scales in 16 bits where exact offsets need 32.
-    As "gguf", `model` may be a PEFT adapter. `base` then names its model, if its config does not.
+    Example:
+        ```python
+        convert("some-awq-model", "as-gptq", "gptq")
+        convert("my-lora", "my-lora.gguf", "gguf")  # for llama.cpp's --lora
+        ```
+
+    Args:
+        model: a folder or a Hub id. For "gguf" it is a PEFT adapter, or a saved model that came from GGUF.
+        out: the folder to write, or for "gguf" the file.
+        format: "gptq", "gptq-v2", "awq", "awq-gemv", "awq-gemv-fast", "compressed-tensors", "mlx" or "gguf".
+        round_offsets: accept offsets that are rounded to 16 bits, in MLX and in AWQ's GEMV_FAST.
+        base: an adapter's base, if it is not the one that its config names.
+        gguf_file: which GGUF file, where `model` holds several.
+        revision: a branch, tag or commit on the Hub.
+        force: replace what is in `out`.
+        max_shard_size: the most bytes of one safetensors file.
+        progress: is called with the number of layers done, and their total.
     """
     if format not in FORMATS:
         raise ValueError(f"the format is one of {', '.join(FORMATS)}, not {format!r}")
@@ -170,7 +184,8 @@ def _schemes(weights: Mapping[str, StoredWeight], format: str) -> dict[str, Sche
     for name, matrix in matrices.items():
         size = matrix.group_size if matrix.group_size in sizes else -1
         schemes[name] = Scheme(matrix.bits, size, sym, act_order and size > 0)
-        if problem := unsupported_reason(format, weights[name].shape, schemes[name]):
+        problem = unsupported_reason(format, weights[name].shape, schemes[name])
+        if problem:
             raise _refusal(format, f"{name}: {problem}")
     if format in AWQ_VERSIONS and len({scheme.group_size for scheme in schemes.values()}) > 1:
         raise _refusal(format, "the layers differ in group size, and AWQ's config holds one")

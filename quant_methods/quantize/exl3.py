@@ -2,6 +2,8 @@
 
 With P the Hadamard over blocks of 128 and Q the decoded tiles, weight^T = diag(suh) P Q P diag(svh). Matrices here
 are [in, out], as the format stores them.
+
+Tseng et al., "QTIP: Quantization with Trellises and Incoherence Processing", arXiv:2406.11235.
 """
 
 from __future__ import annotations
@@ -125,7 +127,10 @@ def _search_gain(matrix: Tensor, factor: Tensor | None, bits: int, codebook: str
         return (values / gain - sample).square().sum().item()
 
     best = 0
-    while abs(best) < 8 and (neighbour := min(best, best - 1, best + 1, key=error)) != best:
+    while abs(best) < 8:
+        neighbour = min(best, best - 1, best + 1, key=error)
+        if neighbour == best:
+            break
         best = neighbour
     below, middle, above = error(best - 1), error(best), error(best + 1)
     curvature = below - 2 * middle + above

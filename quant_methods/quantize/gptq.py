@@ -1,4 +1,7 @@
-"""GPTQ: round one input at a time, and let the inputs still to come make up for the error."""
+"""GPTQ: round one input at a time, and let the inputs still to come make up for the error.
+
+Frantar et al., "GPTQ: Accurate Post-Training Quantization for Generative Pre-trained Transformers", arXiv:2210.17323.
+"""
 
 from __future__ import annotations
 

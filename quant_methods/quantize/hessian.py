@@ -1,4 +1,7 @@
-"""The second moments of a layer's inputs, and rounding that uses them to make errors cancel."""
+"""The second moments of a layer's inputs, and rounding that uses them to make errors cancel.
+
+For LDLQ, see Chee et al., "QuIP: 2-Bit Quantization of Large Language Models With Guarantees", arXiv:2307.13304.
+"""
 
 from __future__ import annotations
 

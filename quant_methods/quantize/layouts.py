@@ -30,7 +30,8 @@ def module_tensors(format: str, rounded: Rounded, groups: Tensor, scheme: Scheme
         return awq_tensors(codes, scales, zeros, AWQ_VERSIONS[format], scheme.group_size)
     if format == COMPRESSED_TENSORS:
         return _pack_quantized(Rounded(codes, scales, zeros), groups, scheme)
-    if format == "gptq" and (mirrored := zeros == 0).any():
+    mirrored = zeros == 0
+    if format == "gptq" and mirrored.any():
         # Version 1 stores a zero point less one, and readers disagree on what 0 becomes. The mirrored grid is equal.
         top = 2**scheme.bits - 1
         codes = torch.where(mirrored[:, groups], top - codes, codes)
@@ -74,7 +75,8 @@ def quantization_config(format: str, schemes: Mapping[str, Scheme], dense: Seque
 
 def publish(writer: CheckpointWriter, config: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     """Finish a checkpoint, with its quantization config wherever the format's own tools put it."""
-    if side_file := SIDE_FILES.get(settings["quant_method"]):
+    side_file = SIDE_FILES.get(settings["quant_method"])
+    if side_file:
         writer.write_json(side_file, settings)
     writer.commit({**config, "quantization_config": settings})
 

@@ -42,7 +42,8 @@ class MlxCheckpoint:
         self._modules = _modules(weights)
         self._schemes = {name: _common_scheme(name, members) for name, members in self._modules.items()}
         self._dense = {key: tensor for key, tensor in dense.items() if not key.endswith("rotary_emb.inv_freq")}
-        if odd := [key for key in self._dense if _stack_of(key) in self._modules]:
+        odd = [key for key in self._dense if _stack_of(key) in self._modules]
+        if odd:
             raise _refusal(f"{odd[0]} is not quantized, and MLX holds it in one tensor with experts that are")
         if _head_repeats_embedding(self._dense):
             del self._dense[f"{HEAD}.weight"]
@@ -84,7 +85,8 @@ def _refusal(reason: str) -> CheckpointError:
 
 def _stack_of(key: str) -> str | None:
     """The module that holds this weight of an expert."""
-    if not (match := EXPERT_KEY.fullmatch(key)):
+    match = EXPERT_KEY.fullmatch(key)
+    if not match:
         return None
     projection = MIXTRAL_NAMES.get(match["projection"], match["projection"])
     return f"{match['experts'].removesuffix('experts')}{STACKED_EXPERTS}.{projection}"

@@ -164,7 +164,8 @@ class Recipe:
         sym = self.format in GPTQ_FORMATS if self.sym is None else self.sym
         schemes = {name: Scheme(bits[name], size, sym, self.act_order and size > 0) for name in shapes}
         for name, scheme in schemes.items():
-            if problem := unsupported_reason(self.format, shapes[name], scheme):
+            problem = unsupported_reason(self.format, shapes[name], scheme)
+            if problem:
                 raise ValueError(f"{name}: {problem}")
         return schemes
 
@@ -181,7 +182,8 @@ def _spread_bits(blocks: Sequence[Shapes], average: float) -> dict[str, int]:
             depth = min(index, len(blocks) - 1 - index)
             groups.setdefault((not is_attention, depth, index, "down" not in name), []).append(name)
     for _, names in sorted(groups.items()):
-        if (cost := sum(sizes[name] for name in names)) <= budget:
+        cost = sum(sizes[name] for name in names)
+        if cost <= budget:
             budget -= cost
             bits |= dict.fromkeys(names, int(average) + 1)
     return bits

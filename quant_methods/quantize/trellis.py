@@ -1,4 +1,7 @@
-"""Find the bit rings whose codebook values are nearest to runs of 256 numbers."""
+"""Find the bit rings whose codebook values are nearest to runs of 256 numbers.
+
+The bitshift trellis and the tail-biting search are QTIP's (arXiv:2406.11235).
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,8 @@ def nearest_symbols(targets: Tensor, bits: int, codebook: str) -> Tensor:
         # force one, so such rings are searched again without the magnification.
         magnification = 2 ** (bits - 4)
         errors = (symbol_values(symbols, bits, codebook) - targets).abs()
-        if (again := errors.amax(1) > 4 / magnification).any():
+        again = errors.amax(1) > 4 / magnification
+        if again.any():
             coarse = _search(targets[again], bits, codebook, FIXED_POINT // magnification)
             better = (symbol_values(coarse, bits, codebook) - targets[again]).norm(dim=1) < errors[again].norm(dim=1)
             symbols[again] = torch.where(better[:, None], coarse, symbols[again])

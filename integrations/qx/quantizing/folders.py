@@ -142,7 +142,8 @@ class _Job:
             result = quantize_layer(name, matrix(layer), hessians.pop(name, None), self.schemes[name], self.recipe)
             matrix(layer).copy_(result.weight)
             tensors |= result.tensors
-            if self.recipe.format == "exl3" and (bias := self.kept.get(f"{name}.bias")):  # added before cropping
+            bias = self.kept.get(f"{name}.bias")
+            if self.recipe.format == "exl3" and bias:  # added before cropping
                 tensors[f"{name}.bias"] = nn.functional.pad(bias.read(), (0, -bias.shape[0] % 128))
             self.reports.append(result.report)
             self._report(result.report)

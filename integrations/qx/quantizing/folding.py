@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -66,7 +67,8 @@ def fold_scales(
             hessian.divide_inputs(scales[fold.sources])
         slots = [(fold.maker, "weight"), (fold.maker, "bias"), *((reader, "weight") for reader in fold.readers)]
         for module, name in slots:
-            if (values := getattr(module, name, None)) is not None and (module not in names or name == "bias"):
+            values = getattr(module, name, None)
+            if values is not None and (module not in names or name == "bias"):
                 changed[skeleton.key(module, name)] = stored = _as_stored(skeleton, module, name, values)
                 values.copy_(stored)
     return changed
@@ -128,7 +130,7 @@ def find_folds(block: nn.Module, call: Call) -> Iterator[Fold]:
 
 
 def _first(folds: Iterator[Fold]) -> list[Fold]:
-    return [fold] if (fold := next(folds, None)) else []
+    return list(islice(folds, 1))
 
 
 def _experts(mixture: SplitExperts) -> list[list[Any]]:

@@ -73,7 +73,8 @@ def _open(path: Path) -> AbstractContextManager[TextIO]:
 def _checked(blocks: Iterator[str], path: Path) -> Iterator[str]:
     line = 1
     for block in blocks:
-        if (position := _undecoded(block)) is not None:
+        position = _undecoded(block)
+        if position is not None:
             line += block.count("\n", 0, position)
             raise ValueError(f"{path} is not UTF-8 text: see line {line}")
         line += block.count("\n")

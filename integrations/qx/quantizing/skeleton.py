@@ -214,7 +214,8 @@ class Skeleton:
                 if POOLER in name.split(".") or self._names.may_be_missing(name):
                     continue
                 raise CheckpointError(f"the checkpoint has no tensor for {name} of {self.meta.title}")
-            if (tensor := self.values[name]).shape != parameter.shape:
+            tensor = self.values[name]
+            if tensor.shape != parameter.shape:
                 raise CheckpointError(f"{tensor} has the wrong shape: the config asks for {list(parameter.shape)}")
             if "experts" in name and parameter.dim() == 3 and not is_multimodal(name):
                 raise CheckpointError(f"qx cannot quantize the stacked experts of {self.meta.title} ({name})")

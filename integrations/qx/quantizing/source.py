@@ -105,7 +105,8 @@ class Calibration:
     def rows(self, work_folder: Path, progress: Progress) -> Tensor:
         if self._given is not None:
             return self._given
-        if not (saved := work_folder / "rows.pt").exists():
+        saved = work_folder / "rows.pt"
+        if not saved.exists():
             save_whole(self._default_rows(progress), saved)
         return torch.load(saved)
 

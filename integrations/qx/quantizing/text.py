@@ -96,7 +96,8 @@ def sample_rows(
     def draw(so_far: Tensor, scores: Tensor) -> Tensor:
         """Leaves greedy decoding one choice. This takes one random number a row, from a generator of our own."""
         nonlocal done
-        report(done := done + len(so_far), count * (length - len(starts[0])))
+        done += len(so_far)
+        report(done, count * (length - len(starts[0])))
         if not scores.amax(1).isfinite().all():
             raise CheckpointError(f"{model.name_or_path} gives logits that are not finite, so it cannot write text")
         shares = scores.softmax(1).cumsum(1)

@@ -3,6 +3,8 @@
 A group's step follows its largest weight, and each input costs its step squared times what an error in it costs. A
 larger scale makes an input's errors cheaper, but may widen the step of all its neighbours. The scales here balance the
 two. With a high norm in place of the largest weight that balance has a fixed point, so nothing needs to be rounded.
+
+The scales are folded as AWQ's are (arXiv:2306.00978), but are not found by its search.
 """
 
 from __future__ import annotations

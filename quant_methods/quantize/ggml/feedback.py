@@ -1,4 +1,7 @@
-"""From a layer's Hessian, the order in which to round its inputs and how each one's error is passed on."""
+"""From a layer's Hessian, the order in which to round its inputs and how each one's error is passed on.
+
+This is GPTQ (arXiv:2210.17323), in an order that keeps ggml's blocks together.
+"""
 
 from __future__ import annotations
 

@@ -34,12 +34,12 @@ class Layout:
         self.names = {module: name for name, module in self._modules.items()}
         self._stand_ins: Mapping[nn.Module, Tensor] = {}
         inner = tuple(f"{self.names[block]}." for block in skeleton.blocks)
-        live = {
-            name: DerivedTensor(stored.name, "float32", stored.shape, partial(self._read, name, stored))
-            for name, _ in skeleton.model.named_parameters()
-            if name.startswith(inner) and (stored := skeleton.values.get(name))
-        }
-        self.plan = plan_model(skeleton, tokenizer, generation_config, dict(live), like)
+        live: dict[str, StoredTensor] = {}
+        for name, _ in skeleton.model.named_parameters():
+            stored = skeleton.values.get(name)
+            if stored and name.startswith(inner):
+                live[name] = DerivedTensor(stored.name, "float32", stored.shape, partial(self._read, name, stored))
+        self.plan = plan_model(skeleton, tokenizer, generation_config, live, like)
         self.shapes = {tensor.name: tensor.shape for tensor in self.plan.tensors}
         self._head_name = HEAD if HEAD in self.shapes else EMBEDDING
         self.stages = self._stages()
@@ -96,7 +96,9 @@ class Layout:
 
     def _module(self, key: str) -> nn.Module | None:
         """An encoder's keys lack its prefix, and an expert's layers may be fused or go by other names."""
-        if (match := EXPERT_KEY.fullmatch(key)) and (expert := self._modules.get(key.rsplit(".", 2)[0])):
+        match = EXPERT_KEY.fullmatch(key)
+        expert = self._modules.get(key.rsplit(".", 2)[0])
+        if match and expert:
             layers = list(expert.children())
             return layers[-1 if match["projection"] == EXPERT_PROJECTIONS[-1] else 0]
         path = key.rpartition(".")[0]

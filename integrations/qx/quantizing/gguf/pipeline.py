@@ -70,7 +70,8 @@ def quantize_gguf(
             source.check_weights()
             rows = calibration.rows(staging.folder, progress)
         if sizer and rows is not None:
-            if not (chosen := staging.folder / "types.pt").exists():
+            chosen = staging.folder / "types.pt"
+            if not chosen.exists():
                 save_whole(sizer.choose(source.skeleton, rows, recipe.seed, progress), chosen)
             types = torch.load(chosen)
             layout.plan.metadata["general.file_type"] = _nearest_mix(source, layout, types)

@@ -47,7 +47,8 @@ class GgufTarget(Target):
     def __init__(self, source: Source, base: Skeleton, out: Path, wider: str | None) -> None:
         assert source.gguf_file and source.lora
         load_kernel()
-        if towers := [key for key in source.lora.changed_keys() if is_multimodal(key)]:
+        towers = [key for key in source.lora.changed_keys() if is_multimodal(key)]
+        if towers:
             raise CheckpointError(f"the adapter changes {towers[0]}, which is not in the model's own file. {AFRESH}")
         self._source, self._out, self._wider = source, out, wider
         self._header = open_header(source.location, source.gguf_file)

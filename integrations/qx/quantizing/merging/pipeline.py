@@ -34,8 +34,16 @@ SCORED_ROWS = 16  # at most, and a quarter of all
 
 
 class Merged(NamedTuple):
-    kept: float  # the share of the update that is in the result
-    perplexities: Perplexities | None  # None without text, or if the model writes none
+    """What `merge` measured.
+
+    Attributes:
+        kept: the share of the update that is in the result.
+        perplexities: `base`, `adapted` and `merged`, and `gain_kept`. None without text, or if the model writes none.
+        layers: a report for each tensor that was changed.
+    """
+
+    kept: float
+    perplexities: Perplexities | None
     layers: list[LayerReport]
 
 
@@ -59,14 +67,35 @@ def merge(
     max_shard_size: int = MAX_SHARD_SIZE,
     progress: Progress = lambda stage, done, total, layer: None,
 ) -> Merged:
-    """Write `model`, a GGUF file or a GPTQ, AWQ or EXL3 checkpoint, to `out` in its own format with `adapter` merged.
+    """Merge a LoRA into a quantized base, which keeps its format and size. A call that was killed resumes.
+
+    Example:
+        ```python
+        result = merge("base.gguf", "tuned.gguf", "my-lora", calibration="training-data.jsonl")
+        print(result.kept)
+        ```
 
     Args:
+        model: a GGUF file, or a GPTQ, AWQ or EXL3 checkpoint, as a path or a Hub id.
+        out: the `.gguf` file, or the folder, to write.
+        adapter: a PEFT adapter's folder or Hub id, or a llama.cpp LoRA file.
         wider: for the adapted tensors, a GGUF type such as "Q8_0", or bits for GPTQ and EXL3.
         min_kept: with less of the update kept, or less of the adapter's gain on `calibration`, nothing is written.
         method: "rtn" uses no text, and measures no perplexity.
         calibration: a text file or token ids [rows, length], best like the adapter's training data. By default the
             adapted model writes its own.
+        rows: of calibration tokens. By default at least 32, and 4 tokens for each input of the widest layer.
+        row_length: tokens in a row.
+        seed: decides the calibration rows.
+        device: where the model runs.
+        gguf_file: which GGUF file, where `model` holds several.
+        revision: a branch, tag or commit on the Hub.
+        force: replace what is in `out`.
+        max_shard_size: the most bytes of one safetensors file.
+        progress: is called with the stage's name, its work done and in all, and each tensor as it is finished.
+
+    Returns:
+        How much of the update, and of its gain, the result has kept.
     """
     if not 0 <= min_kept <= 1:
         raise ValueError(f"min_kept is a share from 0 to 1, not {min_kept}")

@@ -1,4 +1,4 @@
-"""The way back: a model that came from GGUF and was saved as safetensors, written as GGUF again."""
+"""Writes GGUF files: plans their metadata and tensors by the family table, and lays out the bytes."""
 
 from quant_methods.checkpoint.gguf.writing.files import write_gguf
 

@@ -78,9 +78,11 @@ def _metadata(projector: Projector, settings: Config) -> Keys:
 def _processor_settings(location: Location | None) -> Config:
     """What an mmproj file can hold of a saved image processor."""
     saved: Config = {}
-    if location and (path := location.find("preprocessor_config.json")):
+    path = location and location.find("preprocessor_config.json")
+    if path:
         saved |= read_json(path)
-    if location and (path := location.find("processor_config.json")):
+    path = location and location.find("processor_config.json")
+    if path:
         saved |= read_json(path).get("image_processor") or {}
     size = saved["size"] if isinstance(saved.get("size"), dict) else {}
     found = {name: saved.get(name) for name in STATISTICS} | {"longest_edge": size.get("longest_edge")}

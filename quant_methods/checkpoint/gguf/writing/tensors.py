@@ -44,7 +44,8 @@ class Unwritten:
         if not name.endswith(".weight"):
             return []
         module = name.removesuffix(".weight")
-        if packed := self.take_typed(module):
+        packed = self.take_typed(module)
+        if packed:
             order = self.tensors.pop(f"{module}.{INPUT_ORDER}", None)
             return [packed._replace(input_order=tuple(order.read().tolist())) if order else packed]
         runs = []
@@ -127,7 +128,8 @@ def _split(runs: list[Typed], entry: Fused) -> list[Typed]:
 
 def _planned_heads(source: Unwritten, entry: LatentHeads) -> Iterator[Planned]:
     halves = [source.take_typed(f"{entry.module}.{kind}") for kind in (HEAD_KEYS, HEAD_VALUES)]
-    if runs := source.take(f"{entry.module}.weight"):
+    runs = source.take(f"{entry.module}.weight")
+    if runs:
         whole, (heads, rank, key_size) = _single(runs), entry.keys.shape
         if whole.is_packed or whole.tensor.shape != (heads * (key_size + entry.values.shape[1]), rank):
             raise CheckpointError(f"{whole.tensor} does not fit config.json, which cuts it into heads")

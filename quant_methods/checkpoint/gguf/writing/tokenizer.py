@@ -27,7 +27,7 @@ from quant_methods.checkpoint.gguf.vocabulary import (
     id_key,
     stop_ids,
 )
-from quant_methods.checkpoint.gguf.writing.pipeline import Inexpressible, model_kind, pipeline_keys, steps_of
+from quant_methods.checkpoint.gguf.writing.tokenizer_steps import Inexpressible, model_kind, pipeline_keys, steps_of
 from quant_methods.checkpoint.handover import tokenizer_folder
 from quant_methods.checkpoint.location import Location
 from quant_methods.errors import CheckpointError
@@ -36,10 +36,12 @@ BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 def tokenizer_metadata(location: Location, vocab_size: int) -> dict[str, Any]:
-    if (path := location.find("tokenizer.json")) is None:
+    path = location.find("tokenizer.json")
+    if path is None:
         raise CheckpointError(f"{location} has no tokenizer.json, and a GGUF file needs one: save the tokenizer there")
     tokenizer = read_json(path)
-    settings = read_json(found) if (found := location.find("tokenizer_config.json")) else {}
+    settings_path = location.find("tokenizer_config.json")
+    settings = read_json(settings_path) if settings_path else {}
     try:
         with tokenizer_folder(location) as folder:
             return _vocabulary(tokenizer, settings, vocab_size) | _chat_templates(folder, settings)
@@ -190,7 +192,8 @@ def _name_for_blanks(added: list[dict[str, Any]], tokens: list[str], mask: str |
 def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     stated = settings.get("chat_template") or []
     templates = {"default": stated} if isinstance(stated, str) else {each["name"]: each["template"] for each in stated}
-    if (path := folder / "chat_template.jinja").is_file():
+    path = folder / "chat_template.jinja"
+    if path.is_file():
         templates["default"] = read_text(path)
     for path in sorted(folder.glob("additional_chat_templates/*.jinja")):
         templates[path.stem] = read_text(path)

@@ -125,7 +125,8 @@ def _bpe(merges: list[list[str]], steps: list[Step], whole_words: bool, known_pr
     names = [name for name, each in SPLITTINGS.items() if _rules(each) == _rules(found)]
     if not names:
         raise Inexpressible(f"splitting words by {list(found.patterns)}, with ignore_merges = {whole_words}")
-    if spaced := next((merge for merge in merges if " " in "".join(merge)), None):
+    spaced = next((merge for merge in merges if " " in "".join(merge)), None)
+    if spaced:
         raise Inexpressible(f"a space in the merge {spaced}")
     pre = known_pre if known_pre in names else names[0]
     keys = {"model": "gemma4" if pre == "gemma4" else "gpt2", "pre": pre, "merges": list(map(" ".join, merges))}
