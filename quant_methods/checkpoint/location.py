@@ -65,7 +65,8 @@ class Location:
         return path if path.is_file() else None
 
     def require(self, name: str) -> Path:
-        if (path := self.find(name)) is None:
+        path = self.find(name)
+        if path is None:
             raise self._missing(name)
         return path
 
@@ -76,7 +77,8 @@ class Location:
         return self.find(name)
 
     def require_weights(self, name: str) -> File:
-        if (file := self.find_weights(name)) is None:
+        file = self.find_weights(name)
+        if file is None:
             raise self._missing(name)
         return file
 
@@ -109,7 +111,7 @@ class Location:
         return self._results[key]
 
     def _inner_name(self, name: str) -> str:
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        if Path(name).anchor or ".." in Path(name).parts:
             raise CheckpointError(f"{self}: the file name {name!r} points outside the checkpoint")
         return str(PurePosixPath(self.subfolder, name))
 
@@ -124,6 +126,8 @@ class Location:
 def split_tag(path: str | Path) -> tuple[str, str | None]:
     """`owner/name:Q4_K_M` or `folder:file.gguf` as its two halves. A path that exists has no tag."""
     root, _, tag = str(path).rpartition(":")
+    if Path(path).drive == f"{root}:":  # as in C:\models on Windows
+        return str(path), None
     is_tagged = root and tag and not Path(path).exists() and (Path(root).is_dir() or _HUB_ID.fullmatch(root))
     return (root, tag) if is_tagged else (str(path), None)
 
