@@ -85,7 +85,8 @@ def read_config(location: Location) -> dict[str, Any]:
     if location.is_local and not location.find("config.json"):
         from quant_methods.checkpoint.staging import unfinished_move
 
-        if reason := unfinished_move(location.folder):
+        reason = unfinished_move(location.folder)
+        if reason:
             raise CheckpointError(reason)
     file = location.require("config.json")
     config = location.once(read_json, file)
@@ -125,7 +126,8 @@ def _check_counts(config: dict[str, Any], file: Path) -> None:
     counts = {key: value for key, value in config.items() if type(value) is int}
     layers = 1
     for key in filter(LAYER_COUNT.fullmatch, counts):
-        if (layers := max(layers, counts[key])) > MAX_LAYERS:
+        layers = max(layers, counts[key])
+        if layers > MAX_LAYERS:
             raise CheckpointError(f"{file}: {key} is {layers}; the limit is {MAX_LAYERS} layers")
     for key in filter(EXPERT_COUNT.fullmatch, counts):
         if layers * counts[key] > MAX_EXPERTS:

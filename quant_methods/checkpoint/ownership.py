@@ -26,7 +26,8 @@ _PICKLES = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?")
 def model_files(folder: Path) -> list[Path]:
     """The weights, and the files that say how to read them. Each comes before any file that names it."""
     configs = [folder / name for name in (*SIDE_FILES, "config.json")]
-    stems = {"model", *(str(name) for path in configs if (name := _document(path).get("model_file_base_name")))}
+    base_names = [_document(path).get("model_file_base_name") for path in configs]
+    stems = {"model", *(str(name) for name in base_names if name)}
     present = sorted(folder.iterdir())
     indexes = [path for path in present if path.name in {f"{stem}.safetensors.index.json" for stem in stems}]
     listed = {name for index in indexes for name in _shard_names(index)}

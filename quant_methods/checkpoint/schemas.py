@@ -103,7 +103,8 @@ def with_checked_types(path: Path, document: dict[str, Any]) -> dict[str, Any]:
     if schema is _CONFIG and document.get("text_config"):
         # Beside a language model's config the key is another part's, and Music Flamingo's is a float.
         changes = _respellings(path, document, schema | {"max_position_embeddings": NUMBERS}, "")
-        if inner := _respellings(path, document["text_config"], schema, "text_config."):
+        inner = _respellings(path, document["text_config"], schema, "text_config.")
+        if inner:
             changes["text_config"] = document["text_config"] | inner
     else:
         changes = _respellings(path, document, schema, "")

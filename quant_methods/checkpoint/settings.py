@@ -42,6 +42,7 @@ DECISIVE_KEYS = (
     *("weight_scale_semantics", "weight_scale_method", "expert_dtype"),
 )
 HINT_KEYS = ("is_marlin_format", "model_file_base_name", "provider")  # these often go stale, so the first config wins
+_TYPE_NAMES = {int: "a whole number", bool: "true or false", str: "text", dict: "an object", list: "a list"}
 
 
 class Settings:
@@ -80,15 +81,14 @@ class Settings:
         if kind is bool and value in (0, 1):
             value = bool(value)
         if type(value) is not kind:
-            wanted = {int: "a whole number", bool: "true or false", str: "text", dict: "an object", list: "a list"}[
-                kind
-            ]
+            wanted = _TYPE_NAMES[kind]
             raise CheckpointError(f"{self.source}: {self.spellings[key]} is {value!r:.80}, but should be {wanted}")
         return value
 
     def choice(self, key: str, choices: tuple[str, ...]) -> str:
         """One of the choices; the first if the key is absent."""
-        if (value := self.get(key, choices[0])) not in choices:
+        value = self.get(key, choices[0])
+        if value not in choices:
             supported = ", ".join(filter(None, choices))
             raise CheckpointError(f"{self.source}: {self.spellings[key]} {value!r} is not supported, only {supported}")
         return value
@@ -116,7 +116,8 @@ class Settings:
 
     def updated(self, overrides: Settings) -> Settings:
         merged = Settings({}, self.source)
-        merged.values, merged.spellings = self.values | overrides.values, self.spellings | overrides.spellings
+        merged.values = self.values | overrides.values
+        merged.spellings = self.spellings | overrides.spellings
         return merged
 
 
@@ -138,7 +139,8 @@ def read_quantization(location: Location, config: dict[str, Any]) -> dict[str, A
     known: dict[str, Settings] = {}  # by key, the config that gave it first
     for source, written, method in _configs(location, config):
         settings = Settings(written, source)
-        merged, implied_method = merged or dict(written), implied_method or method
+        merged = merged or dict(written)
+        implied_method = implied_method or method
         for key in filter(_may_matter, settings.values):
             first = known.setdefault(key, settings)
             if first is settings:
@@ -166,17 +168,23 @@ def _comparable(value: Any) -> Any:
 def _configs(location: Location, config: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str | None]]:
     text_config = config.get("text_config")
     for source, holder in ("config.json", config), ("text_config in config.json", text_config):
-        for key, written in holder.items() if isinstance(holder, dict) else ():
+        if not isinstance(holder, dict):
+            continue
+        for key, written in holder.items():
             if key.strip().lower() in ("quantization_config", "compression_config") and written:
                 if not isinstance(written, dict):
                     raise CheckpointError(f"{location}: {key} in {source} is not an object")
                 yield source, written, None
-                if isinstance(inner := written.get("quantization"), dict):  # as in ModelOpt's side file
+                inner = written.get("quantization")
+                if isinstance(inner, dict):  # as in ModelOpt's side file
                     yield f"quantization in {source}", inner, None
-    if isinstance(written := config.get("quantization"), dict) and {"bits", "group_size"} <= written.keys():
+    written = config.get("quantization")
+    if isinstance(written, dict) and {"bits", "group_size"} <= written.keys():
         yield "quantization in config.json", written, "mlx"
     for name, method in SIDE_FILES.items():
-        if (path := location.find(name)) and (written := read_json(path)):
+        path = location.find(name)
+        written = read_json(path) if path else None
+        if written:
             inner = written.get("quantization") or written.get("quantization_config")
             yield name, inner if isinstance(inner, dict) else written, method
 

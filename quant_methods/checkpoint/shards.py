@@ -37,7 +37,8 @@ def read_header(path: File) -> dict[str, StoredTensor]:
     """The tensors of one safetensors file."""
     size = size_of(path)
     with path.open("rb") as file:
-        refuse_lfs_pointer(path, start := file.read(64))
+        start = file.read(64)
+        refuse_lfs_pointer(path, start)
         length = int.from_bytes(start[:8], "little")
         if length > MAX_JSON_BYTES:
             raise CheckpointError(f"{path} is not a safetensors file: it claims a header of {length:,} bytes")
@@ -77,12 +78,15 @@ def _are_sizes(shape: list[Any], start: Any, stop: Any) -> bool:
 def read_tensors(location: Location, base_name: str | None = None) -> dict[str, StoredTensor]:
     """All tensors of a safetensors checkpoint. `base_name` is what AutoGPTQ's config says that it named the file."""
     for stem in ("model", base_name) if base_name else ("model",):
-        if single := location.find_weights(f"{stem}.safetensors"):
+        single = location.find_weights(f"{stem}.safetensors")
+        if single:
             return location.once(read_header, single)
-        if index := location.find(f"{stem}.safetensors.index.json"):
+        index = location.find(f"{stem}.safetensors.index.json")
+        if index:
             return _read_indexed(location, index)
     names = [name for name in location.list_files(or_cached=True) if "/" not in name]
-    if len(indexes := weight_files(names, ".safetensors.index.json")) == 1:
+    indexes = weight_files(names, ".safetensors.index.json")
+    if len(indexes) == 1:
         return _read_indexed(location, location.require(indexes[0]))
     return _read_shards(location, _unindexed_shards(location, names), {})
 

@@ -123,7 +123,8 @@ class Stage:
             target = self.out / path.relative_to(self._ready)
             if target.is_file() and target not in companions and not filecmp.cmp(path, target, shallow=False):
                 _set_aside(target, "the new checkpoint has a file of that name")
-        if (adapter := self.out / "adapter_config.json").is_file():
+        adapter = self.out / "adapter_config.json"
+        if adapter.is_file():
             _set_aside(adapter, "transformers would apply that adapter to the new checkpoint")
 
 
@@ -141,9 +142,11 @@ def _set_aside(path: Path, reason: str) -> None:
 def unfinished_move(folder: Path) -> str | None:
     """Why a folder has no config.json, and the remedy, if its writer was killed at the last moment."""
     problem = f"{folder} was being replaced when its writer stopped. Run the same command again"
-    if (ready := folder / INSIDE / "ready").is_dir():
+    ready = folder / INSIDE / "ready"
+    if ready.is_dir():
         return f"{problem}, or take the new checkpoint from {ready}"
-    if (moving := folder / INSIDE / "moving").is_dir():
+    moving = folder / INSIDE / "moving"
+    if moving.is_dir():
         return f"{problem}, or move the files of {moving} into it"
     return None
 

@@ -92,8 +92,8 @@ def read_adapter(path: str | Path, base_config: dict[str, Any]) -> Adapter:
         module, found, rest = key.partition(".lora_")
         if not found:
             whole[key] = tensor
-        elif role := _ROLES.get(f"lora_{rest}"):
-            modules.setdefault(module, {})[role] = tensor
+        elif f"lora_{rest}" in _ROLES:
+            modules.setdefault(module, {})[_ROLES[f"lora_{rest}"]] = tensor
         else:
             raise CheckpointError(f"{source} has the tensor {tensor.name}, which is no part of LoRA or DoRA")
     if not modules:
@@ -137,12 +137,14 @@ def _trained_tokens(module: str, config: dict[str, Any]) -> Any:
 def _read_peft(location: Location) -> tuple[Path, dict[str, Any], dict[str, StoredTensor]]:
     path = location.require("adapter_config.json")
     config = read_json(path)
-    if (kind := str(config.get("peft_type")).upper()) != "LORA":
+    kind = str(config.get("peft_type")).upper()
+    if kind != "LORA":
         raise CheckpointError(f"{path}: peft_type is {kind}, and qx merges only LORA (with rsLoRA and DoRA)")
     for option in _REFUSED_OPTIONS:
         if config.get(option):
             raise CheckpointError(f"{path}: qx cannot merge an adapter that sets {option}")
-    if (start := str(config.get("init_lora_weights")).lower()).startswith(_REFUSED_INITS):
+    start = str(config.get("init_lora_weights")).lower()
+    if start.startswith(_REFUSED_INITS):
         raise CheckpointError(
             f"{path}: init_lora_weights={start!r} changes the base weights, so qx cannot merge this adapter. "
             "PEFT's path_initial_model_for_weight_conversion saves it as an ordinary LoRA"
@@ -157,7 +159,8 @@ def _read_peft(location: Location) -> tuple[Path, dict[str, Any], dict[str, Stor
 
 class _LoraReader:
     def __init__(self, config: dict[str, Any], source: Path) -> None:
-        self._source, self._settings = source, Settings(config, f"the adapter config of {source}")
+        self._source = source
+        self._settings = Settings(config, f"the adapter config of {source}")
         self._parameters = [f".{target}" for target in config.get("target_parameters") or ()]
         self._version = tuple(map(int, re.findall(r"\d{1,9}", str(config.get("peft_version")))[:2]))
         self._rank_of = self._patterned("r", "rank_pattern")
@@ -179,11 +182,13 @@ class _LoraReader:
             if role not in parts:
                 raise CheckpointError(f"{self._source} has no {name} for {module}")
 
-        if is_stack := module.removesuffix(".base_layer").endswith(".experts"):
+        is_stack = module.removesuffix(".base_layer").endswith(".experts")
+        if is_stack:
             module = self._stacked_parameter(module, modules)
         # PEFT matches patterns against the name of whatever was targeted, be it a module or a parameter.
         key = f"{module}.weight" if self._targets(f"{module}.weight") else module
-        rank, alpha = self._rank_of(key).get("r", 8), self._alpha_of(key).values.get("lora_alpha", 8)
+        rank = self._rank_of(key).get("r", 8)
+        alpha = self._alpha_of(key).values.get("lora_alpha", 8)
         if type(alpha) not in (int, float):
             raise CheckpointError(f"{self._source}: the lora_alpha of {module} is {alpha!r:.80}, not a number")
         a, b = parts["a"], parts["b"]

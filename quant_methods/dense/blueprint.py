@@ -57,10 +57,12 @@ class Blueprint:
         if family_of_config(self.config):
             return experts.separated(tensors, dict.fromkeys(parents, EXPERT_PROJECTIONS))
         # Of any other type, only the way in which it came is known.
-        stacks = {
-            w.name.rsplit(".", 2)[0]: w.stacks[f"{w.name}.weight"] for w in weights if isinstance(w, StackedExpert)
-        }
-        return experts.stacked(tensors, {parent: experts.Stacking(s.is_transposed) for parent, s in stacks.items()})
+        stackings = {}
+        for weight in weights:
+            if isinstance(weight, StackedExpert):
+                parent = weight.name.rsplit(".", 2)[0]
+                stackings[parent] = experts.Stacking(weight.stacks[f"{weight.name}.weight"].is_transposed)
+        return experts.stacked(tensors, stackings)
 
     def stacking(self, module: str) -> experts.Stacking:
         storage = self._storage

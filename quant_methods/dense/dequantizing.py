@@ -39,7 +39,8 @@ def dense_checkpoint(
     blueprint = blueprint or Blueprint(checkpoint.config)
     target = dtype or model_dtype(checkpoint.config)
     weights = find_weights(checkpoint)
-    if fault := next(faults(checkpoint, weights), None):  # transformers would fill a gap with random values
+    fault = next(faults(checkpoint, weights), None)
+    if fault:  # transformers would fill a gap with random values
         raise CheckpointError(fault)
     # A merge starts from exact values, so that the sum is rounded only once.
     dequantized = views.Dequantizer("float32" if adapter else target, torch.device(device))
@@ -48,7 +49,8 @@ def dense_checkpoint(
         shape = blueprint.shape_of(weight)
         tensor = dequantized(weight, shape)
         tensors[f"{name}.weight"] = transposed(tensor) if blueprint.is_conv1d(name) else tensor
-        if (bias := tensors.get(f"{name}.bias")) and bias.shape != shape[:1]:
+        bias = tensors.get(f"{name}.bias")
+        if bias and bias.shape != shape[:1]:
             if bias.shape != weight.shape[:1]:
                 raise CheckpointError(f"{bias} has the wrong shape: {name} has {shape[0]} outputs")
             tensors[f"{name}.bias"] = views.narrowed(bias, 0, shape[0])

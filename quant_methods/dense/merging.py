@@ -1,4 +1,7 @@
-"""Merges an adapter into dense tensors as they are read, so that the result gives the unmerged model's logits."""
+"""Merges an adapter into dense tensors as they are read, so that the result gives the unmerged model's logits.
+
+The updates are those of LoRA (Hu et al., arXiv:2106.09685) and DoRA (Liu et al., arXiv:2402.09353).
+"""
 
 from __future__ import annotations
 
@@ -54,7 +57,8 @@ class _Merger:
         return []
 
     def _key(self, name: str) -> str:
-        if len(keys := self._find(name)) != 1:
+        keys = self._find(name)
+        if len(keys) != 1:
             found = " and ".join(keys) or "no such tensor"
             raise CheckpointError(f"the adapter {self._source} changes {name}, but the model has {found}")
         return keys[0]
@@ -86,8 +90,8 @@ class _Merger:
             self._insert({self._blueprint.in_model(name): tensor})
             return
         key = self._key(name)
-        resizable = self._blueprint.has_a_row_for_each_token(key)
-        if tensor.shape[resizable:] != self._tensors[key].shape[resizable:]:
+        first_fixed_axis = 1 if self._blueprint.has_a_row_for_each_token(key) else 0  # tokens may have been added
+        if tensor.shape[first_fixed_axis:] != self._tensors[key].shape[first_fixed_axis:]:
             raise self._misfit(tensor, key)
         if (tensor.dtype in FLOAT_DTYPES) != (self._tensors[key].dtype in FLOAT_DTYPES):
             raise self._misfit(tensor, key)
@@ -140,7 +144,8 @@ class _Merger:
                 self.add(replace(expert_of(lora, index), module=f"{parent}.{index}.{projection}"))
             return
         key = self._key(lora.module)
-        base, inputs_first = self._tensors[key], self._stacking(parent).lora_inputs_first
+        base = self._tensors[key]
+        inputs_first = self._stacking(parent).lora_inputs_first
         self._check(lora, key, (count,), inputs_first)
         merged = [_merged(views.slab(base, index), expert_of(lora, index), inputs_first) for index in range(count)]
         self._tensors[key] = views.stacked(key, merged)
@@ -150,7 +155,8 @@ class _Merger:
         inputs_first = lora.is_embedding or self._blueprint.is_conv1d(key.removesuffix(".weight"))
         self._check(lora, key, (), inputs_first)
         self._tensors[key] = _merged(self._tensors[key], lora, inputs_first)
-        if extra := lora.bias:
+        extra = lora.bias
+        if extra:
             key = self._key(f"{lora.module}.bias")
             bias = self._tensors[key]
             self._tensors[key] = _computed(
@@ -158,7 +164,9 @@ class _Merger:
             )
 
     def _check(self, lora: Lora, key: str, experts: tuple[int, ...], inputs_first: bool) -> None:
-        shape, found = (lora.b.shape[0], lora.a.shape[1])[:: -1 if inputs_first else 1], self._tensors[key].shape
+        outputs, inputs = lora.b.shape[0], lora.a.shape[1]
+        shape = (inputs, outputs) if inputs_first else (outputs, inputs)
+        found = self._tensors[key].shape
         if found != (*experts, *shape):
             raise self._misfit(lora.b if lora.b.shape[0] not in found else lora.a, key)
         for vector in lora.magnitude, lora.bias:
@@ -167,7 +175,8 @@ class _Merger:
 
     def _unstack_for(self, name: str) -> None:
         """An adapter that was trained on packed experts names each one, though the dense model stacks them."""
-        if not (match := EXPERT_KEY.fullmatch(name)) or self._find(name):
+        match = EXPERT_KEY.fullmatch(name)
+        if not match or self._find(name):
             return
         for stack in EXPERT_STACKS:
             for key in self._find(f"{match['experts']}.{stack}"):
@@ -186,7 +195,9 @@ def _computed(like: StoredTensor, reader: Callable[[slice], torch.Tensor]) -> St
 
 def _with_rows(base: StoredTensor, tokens: list[int], rows: StoredTensor) -> StoredTensor:
     def read(run: slice) -> torch.Tensor:
-        values, places = base.read(run).float(), torch.tensor(tokens) - run.indices(base.shape[0])[0]
+        values = base.read(run).float()
+        first_row = run.indices(base.shape[0])[0]
+        places = torch.tensor(tokens) - first_row
         inside = (places >= 0) & (places < len(values))
         return values.index_copy_(0, places[inside], rows.read()[inside].float())
 

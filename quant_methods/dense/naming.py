@@ -28,18 +28,21 @@ def as_the_table_names(tensors: Tensors, config: dict[str, Any]) -> Tensors:
 def _regrouped(tensors: Tensors, config: dict[str, Any], fused_here: tuple[str, ...]) -> Tensors:
     result = dict(tensors)
     for name, tensor in tensors.items():
-        if not (match := _LAYER.fullmatch(name)) or is_multimodal(name):
+        match = _LAYER.fullmatch(name)
+        if not match or is_multimodal(name):
             continue
         parent, module, kind = match.groups()
         for fused, parts in FUSED.items():
-            whole, keys = f"{parent}.{fused}.{kind}", [f"{parent}.{part}.{kind}" for part in parts]
+            whole = f"{parent}.{fused}.{kind}"
+            keys = [f"{parent}.{part}.{kind}" for part in parts]
             if module in parts and whole in tensors:
                 raise CheckpointError(f"the checkpoint has both {whole} and {name}")
             if module == fused and fused not in fused_here:
                 del result[name]
                 result.update(zip(keys, _split(tensor, fused, config), strict=True))
             elif module in parts and fused in fused_here and whole not in result:
-                if missing := [key for key in keys if key not in tensors]:
+                missing = [key for key in keys if key not in tensors]
+                if missing:
                     raise CheckpointError(f"the checkpoint has {name}, but no {missing[0]}")
                 result[whole] = views.concatenated(whole, [result.pop(key) for key in keys])
     return result

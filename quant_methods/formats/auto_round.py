@@ -1,4 +1,4 @@
-"""AutoRound's integer exports, which are packed as GPTQ's or as AWQ's."""
+"""The integer exports of AutoRound (Cheng et al., arXiv:2309.05516), which are packed as GPTQ's or as AWQ's."""
 
 from __future__ import annotations
 

@@ -4,6 +4,8 @@ gemm       qweight int32 [K, N/8] and qzeros int32 [G, N/8], in `GEMM_ORDER`; sc
 gemv       qweight int32 [N, K/8]; qzeros int32 [N, Z]; scales [N, 8Z], with G padded to 8Z
 gemv_fast  qweight int16 [N/4, K], interleaved; scales [8Z, N]; qzeros float [8Z, N], which holds -scale * zero
 llm-awq    gemv_fast, with qzeros named scaled_zeros
+
+The method is that of Lin et al. (arXiv:2306.00978).
 """
 
 from __future__ import annotations
@@ -31,7 +33,8 @@ GEMM_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the output that each nibble of a word h
 
 
 def read_awq(name: str, tensors: Tensors, settings: Settings) -> Reader:
-    if (bits := settings.get("bits", 4)) != 4:
+    bits = settings.get("bits", 4)
+    if bits != 4:
         raise CheckpointError(f"{name}: AWQ with bits set to {bits} is not supported, only 4")
     qweight, scales = tensors.get(f"{name}.qweight"), tensors.get(f"{name}.scales")
     if qweight and qweight.dtype == "int16":
@@ -86,10 +89,12 @@ class GemmWeight(AffineReader):
 
 def _padded_groups(reader: Reader, settings: Settings, stored: int) -> tuple[int, int]:
     """The size and number of groups, which padded scales cannot tell."""
-    if not (size := settings.get("group_size", 0)):
+    size = settings.get("group_size", 0)
+    if not size:
         raise CheckpointError(f"{reader.name}: this AWQ layout needs group_size in the quantization config")
     size = reader.shape[1] if size < 0 else size
-    if (groups := ceil_div(reader.shape[1], size)) > stored:
+    groups = ceil_div(reader.shape[1], size)
+    if groups > stored:
         raise reader.misshapen(f"groups of {size}")
     return size, groups
 

@@ -6,6 +6,9 @@
        weight.absmax       a scale for each block of the flattened matrix. With double quantization it is uint8, and a
                            scale is nested_quant_map[absmax] * nested_absmax + nested_offset
 8-bit  weight int8 [N, K]; SCB float32 [N], which is 127 times the scale; weight_format, which must be 0
+
+NF4 and double quantization are from QLoRA (Dettmers et al., arXiv:2305.14314), and int8 from LLM.int8()
+(Dettmers et al., arXiv:2208.07339).
 """
 
 from __future__ import annotations

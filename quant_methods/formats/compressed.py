@@ -40,17 +40,21 @@ class Schemes:
     def __init__(self, settings: Settings) -> None:
         self.by_target: dict[str, Settings] = {}
         for group in settings.sections("config_groups").values():
-            for target in group.get("targets", ["Linear"]) if "weights" in group.values else ():
+            if "weights" not in group.values:
+                continue
+            for target in group.get("targets", ["Linear"]):
                 self.by_target[str(target)] = group.section("weights")
         # As in compressed-tensors, a target belongs to the last group that has it, and patterns go alphabetically.
         patterns = {target[3:]: self.by_target[target] for target in sorted(self.by_target) if target.startswith("re:")}
         self.by_pattern = Overrides(Settings({}), patterns, "config_groups")
 
     def __call__(self, name: str) -> Settings:
-        if (scheme := self.by_target.get(name) or self.by_pattern(name)).values:
+        scheme = self.by_target.get(name) or self.by_pattern(name)
+        if scheme.values:
             return scheme
         is_embedding = "embed" in name.rpartition(".")[2] and "Embedding" in self.by_target
-        if by_class := self.by_target.get("Embedding" if is_embedding else "Linear"):
+        by_class = self.by_target.get("Embedding" if is_embedding else "Linear")
+        if by_class:
             return by_class
         schemes = list(self.by_target.values())
         if not schemes or any(other.values != schemes[0].values for other in schemes):
@@ -74,7 +78,8 @@ def read_compressed(name: str, tensors: Tensors, scheme: Settings) -> Reader:
         if strategy == "block":
             raise CheckpointError(f"{name}: compressed-tensors' integers in 2-D blocks are not supported")
         return CompressedIntegers(name, tensors, scheme, group_size)
-    if (bits := scheme.get("bits", 8)) == 8:
+    bits = scheme.get("bits", 8)
+    if bits == 8:
         by_group = (1, group_size) if group_size > 0 else None
         block = scheme.block("block_structure") if strategy == "block" else by_group
         return ScaledWeight(name, tensors, replace(FP8, block=block))
@@ -82,10 +87,10 @@ def read_compressed(name: str, tensors: Tensors, scheme: Settings) -> Reader:
         raise CheckpointError(f"{name}: compressed-tensors' floats of {bits} bits are not supported, only 4 and 8")
     if group_size == 32 and strategy != "tensor_group":
         return ScaledWeight(name, tensors, replace(MXFP4, codes="weight_packed"))
-    spelling = replace(NVFP4, codes="weight_packed", global_scale="weight_global_scale", global_scale_divides=True)
+    scaled = replace(NVFP4, codes="weight_packed", global_scale="weight_global_scale", global_scale_divides=True)
     if scheme.get("scale_dtype", "").endswith("uint8"):
-        spelling = replace(spelling, byte_scale_dtype=MXFP4.byte_scale_dtype)
-    return ScaledWeight(name, tensors, spelling)
+        scaled = replace(scaled, byte_scale_dtype=MXFP4.byte_scale_dtype)
+    return ScaledWeight(name, tensors, scaled)
 
 
 class CompressedIntegers(AffineReader):
@@ -112,7 +117,8 @@ class CompressedIntegers(AffineReader):
                 raise CheckpointError(f"{self.key('weight_packed')} is too narrow to tell which way it was packed")
         else:
             rows, columns = self.claim(tensors, "weight", ("int8",), (None, None)).shape
-        self.shape, self.group_size = (rows, columns), min(group_size, columns) if group_size > 0 else columns
+        self.shape = (rows, columns)
+        self.group_size = min(group_size, columns) if group_size > 0 else columns
         self.groups = ceil_div(columns, self.group_size)
 
         shapes: list[tuple[int, ...]] = [(rows, self.groups), *([(rows,), (), (1,)] if self.groups == 1 else [])]

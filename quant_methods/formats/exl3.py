@@ -8,6 +8,8 @@ An embedding of V rows and R runs of 256 columns has instead:
 
 trellis      int16 [V, R (1 + 16 b)]    for each run, a float16 scale and a ring
 signs        float16 [R, 256]
+
+EXL3 is exllamav3's form of QTIP's trellis coding (Tseng et al., arXiv:2406.11235).
 """
 
 from __future__ import annotations
@@ -57,9 +59,11 @@ class Exl3Weight(Reader):
             self.claim(tensors, self.codebook, ("int32", "uint32"), (), (1,))
 
     def describe(self) -> Part:
-        if self.has(self.codebook) and (found := self.read(self.codebook).item()) != MULTIPLIERS[self.codebook]:
-            problem = f"holds the multiplier {found:#x}, and only {MULTIPLIERS[self.codebook]:#x} is supported"
-            raise CheckpointError(f"{self.key(self.codebook)} {problem}")
+        if self.has(self.codebook):
+            found, supported = self.read(self.codebook).item(), MULTIPLIERS[self.codebook]
+            if found != supported:
+                problem = f"holds the multiplier {found:#x}, and only {supported:#x} is supported"
+                raise CheckpointError(f"{self.key(self.codebook)} {problem}")
         inputs, outputs = (self.tensor(side).dtype if self.has(side) else "float16" for side in ("suh", "svh"))
         return Part(
             Trellis(*self.shape, self.half_bits, self.codebook),

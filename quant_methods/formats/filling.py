@@ -47,7 +47,8 @@ def _fill_strips(field: Field, values: Array | Stream, memory: Array) -> bool:
         return True
     if field.packing != "planes" or left_over or field.shape[1] % CHUNK:
         return False
-    if moves := _plane_moves(field.bits, width):
+    moves = _plane_moves(field.bits, width)
+    if moves:
         chunks = as_bytes(array).reshape(len(array), -1, CHUNK * width // 8)
         moves.apply(chunks, strips)
     return moves is not None

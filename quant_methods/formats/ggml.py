@@ -153,7 +153,8 @@ class GgmlWeight(Reader):
         rows, nbytes = self.claim(tensors, type_name, ("uint8",), (None, None)).shape
         if nbytes % self.block.nbytes:
             raise self.misshapen(f"rows of whole blocks of {self.block.nbytes} bytes")
-        self.shape, self.format = (rows, nbytes // self.block.nbytes * self.block.weights), f"GGUF {type_name.upper()}"
+        self.shape = (rows, nbytes // self.block.nbytes * self.block.weights)
+        self.format = f"GGUF {type_name.upper()}"
         if self.key("scale") in tensors:
             self.claim(tensors, "scale", ("float32",), (), (1,))
             self.keep("scale")
@@ -169,7 +170,8 @@ class GgmlWeight(Reader):
     def load(self) -> PackedWeight:
         from quant_methods.weights.packed import PackedWeight
 
-        if self.block.name == FP8 or (moves := _moves(self.block.name)) is None:
+        moves = None if self.block.name == FP8 else _moves(self.block.name)
+        if moves is None:
             return super().load()
         weight, tensor = PackedWeight.unfilled(self.layout), self.tensor(self.block.name)
         memory, sections = weight.data.numpy(), weight.part.sections
@@ -207,7 +209,8 @@ class GgmlWeight(Reader):
             check_finite(values, "float8_e4m3fn", self.tensor(FP8).name)
         if field not in FLOAT_FIELDS:
             return
-        dtype, name = self.layout.parts[0].sections[field].field.dtype, self.tensor(self.block.name).name
+        dtype = self.layout.parts[0].sections[field].field.dtype
+        name = self.tensor(self.block.name).name
         check_finite(values.view(np.uint16) if dtype == "float16" else values, dtype, name)
         if self.block.name == "nvfp4" and values.max() > 127:
             raise CheckpointError(f"{name} holds negative scales, which NVFP4 does not have")

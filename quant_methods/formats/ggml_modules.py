@@ -153,11 +153,14 @@ def read_modules(tensors: Tensors) -> Iterator[StoredWeight]:
         if type_name not in TYPES and type_name not in FLOAT_DTYPES:
             continue
         module, _, kind = name.rpartition(".")
+        run = _RUN.fullmatch(name)
         if kind in (HEAD_KEYS, HEAD_VALUES):
             latent[module][kind] = type_name
-        elif run := _RUN.fullmatch(name):
-            runs[run[1]][int(run[2])] = (GgmlWeight if type_name in TYPES else FloatRows)(name, tensors, type_name)
+        elif run:
+            reader = GgmlWeight if type_name in TYPES else FloatRows
+            runs[run[1]][int(run[2])] = reader(name, tensors, type_name)
         elif type_name in TYPES:
-            yield (PermutedWeight if f"{name}.{INPUT_ORDER}" in tensors else GgmlWeight)(name, tensors, type_name)
+            reader = PermutedWeight if f"{name}.{INPUT_ORDER}" in tensors else GgmlWeight
+            yield reader(name, tensors, type_name)
     yield from (MixedRows(module, found) for module, found in runs.items())
     yield from (LatentHeadsWeight(module, tensors, types) for module, types in latent.items())

@@ -1,4 +1,4 @@
-"""GPTQ, for K inputs, N outputs, G groups and b bits:
+"""GPTQ (Frantar et al., arXiv:2210.17323), for K inputs, N outputs, G groups and b bits:
 
 qweight  int32 [K b / 32, N]   codes, packed along K
 qzeros   int32 [G, N b / 32]   zero points, packed along N; less one in the first version of the format

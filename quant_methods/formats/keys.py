@@ -45,7 +45,8 @@ def _refuse_online_spinquant(settings: Settings) -> None:
 
 
 def _refuse_newer_format(settings: Settings) -> None:
-    if (version := settings.get("format_version", 1)) != QX_FORMAT["format_version"]:
+    version = settings.get("format_version", 1)
+    if version != QX_FORMAT["format_version"]:
         raise CheckpointError(f"this checkpoint has format_version {version}, which needs a newer qx")
 
 

@@ -2,6 +2,8 @@
 
 B  int32 [K/16, 2N]  codes, in the order that a warp's tensor-core fragments take them; AutoAWQ names it qweight
 s  float16 [G, N]    scales, shuffled within each 64 outputs (32 if G is 1); AutoAWQ names it scales
+
+The layout is explained by Frantar et al. (arXiv:2408.11743).
 """
 
 from __future__ import annotations

@@ -128,11 +128,11 @@ def _fp8(checkpoint: Checkpoint, settings: Settings) -> Weights:
     for name, dtype in _narrow_modules(checkpoint).items():
         suffix = next((suffix for suffix in FP8_SCALES if f"{name}.{suffix}" in checkpoint.tensors), FP8_SCALES[0])
         if has_fp4_experts and "int8" in dtype and ".experts." in name:
-            spelling = replace(MXFP4, scale=suffix)
+            scaled = replace(MXFP4, scale=suffix)
         else:
             block = _fp8_block(settings_of(name), checkpoint.tensors.get(f"{name}.{suffix}"))
-            spelling = ScaledFormat("FP8", 8, scale=suffix, block=block, scale_divides=divides)
-        yield ScaledWeight(name, checkpoint.tensors, spelling)
+            scaled = ScaledFormat("FP8", 8, scale=suffix, block=block, scale_divides=divides)
+        yield ScaledWeight(name, checkpoint.tensors, scaled)
 
 
 def _fp8_block(settings: Settings, scale: StoredTensor | None) -> tuple[int, int] | None:
@@ -160,7 +160,8 @@ def _bitsandbytes(checkpoint: Checkpoint, settings: Settings) -> Weights:
 
 def _mlx(checkpoint: Checkpoint, settings: Settings) -> Weights:
     plain = [name for name, storage in STORAGE.items() if storage.plain_in_mlx]
-    if (model_type := _model_types(checkpoint)[0]) not in plain:
+    model_type = _model_types(checkpoint)[0]
+    if model_type not in plain:
         raise CheckpointError(f"MLX checkpoints of {model_type} are not supported, only {', '.join(plain)}")
     return (mlx.read_mlx(name, checkpoint.tensors, settings) for name in _narrow_modules(checkpoint))
 

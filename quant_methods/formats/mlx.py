@@ -25,7 +25,8 @@ MODES = ("affine", *FLOAT_MODES)
 def read_mlx(name: str, tensors: Tensors, settings: Settings) -> Reader:
     if isinstance(settings.values.get(name.lower()), dict):
         settings = settings.section(name.lower())
-    if (mode := settings.choice("mode", MODES)) == "affine":
+    mode = settings.choice("mode", MODES)
+    if mode == "affine":
         return MlxWeight(name, tensors, settings)
     return ScaledWeight(name, tensors, replace(FLOAT_MODES[mode], scale="scales"))
 
@@ -37,7 +38,8 @@ class MlxWeight(Reader):
         rows, words = self.claim(tensors, "weight", ("uint32",), (None, None)).shape
         scales = self.claim(tensors, "scales", FLOAT_DTYPES, (rows, None))
         self.claim(tensors, "biases", (scales.dtype,), scales.shape)
-        self.shape, self.format = (rows, scales.shape[1] * self.group_size), f"MLX {self.bits}-bit"
+        self.shape = (rows, scales.shape[1] * self.group_size)
+        self.format = f"MLX {self.bits}-bit"
         if self.shape[1] * self.bits != 32 * words or not 1 <= self.bits <= 8:
             raise self.misshapen(f"groups of {self.group_size} codes of {self.bits} bits")
 

@@ -26,7 +26,7 @@ ALGORITHMS = (
 def read_modules(names: Iterable[str], tensors: Tensors, settings: Settings) -> Iterator[ScaledWeight]:
     by_layer = settings.sections("quantized_layers")
     for name in names:
-        yield ScaledWeight(name, tensors, _spelling(name, tensors, _entry_of(name, by_layer) or settings))
+        yield ScaledWeight(name, tensors, _scaled_format(name, tensors, _entry_of(name, by_layer) or settings))
 
 
 def _entry_of(name: str, by_layer: dict[str, Settings]) -> Settings | None:
@@ -36,7 +36,7 @@ def _entry_of(name: str, by_layer: dict[str, Settings]) -> Settings | None:
     return by_layer.get(name)
 
 
-def _spelling(name: str, tensors: Tensors, settings: Settings) -> ScaledFormat:
+def _scaled_format(name: str, tensors: Tensors, settings: Settings) -> ScaledFormat:
     codes, scale = tensors[f"{name}.weight"], tensors.get(f"{name}.weight_scale")
     algorithm, size = settings.get("quant_algo", ""), max(settings.get("group_size", 0), 0)
     has_exponents = scale is not None and scale.dtype in ("uint8", "float8_e8m0fnu")

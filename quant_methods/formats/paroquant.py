@@ -1,4 +1,4 @@
-"""ParoQuant: AWQ's `gemm` tensors, and a transform of the K inputs in R rounds.
+"""ParoQuant (Liang et al., arXiv:2511.10645): AWQ's `gemm` tensors, and a transform of the K inputs in R rounds.
 
 channel_scales  [1, K]        multiplies the input
 pairs           int16 [R, K]  the channels that each round turns, two by two, counted from the start of their group

@@ -47,7 +47,8 @@ NOT_FINITE = {
 
 
 def check_finite(bits: Array, dtype: str, tensor_name: str) -> Array:
-    if (mask := NOT_FINITE.get(dtype)) and (bits & mask).max(initial=0) == mask:
+    mask = NOT_FINITE.get(dtype)
+    if mask and (bits & mask).max(initial=0) == mask:
         raise CheckpointError(f"{tensor_name} holds values that are not finite (NaN or infinity)")
     return bits
 
@@ -110,7 +111,8 @@ class Reader(StoredWeight):
     def claim(self, tensors: Tensors, suffix: str, dtypes: Sequence[str], *shapes: Pattern) -> StoredTensor:
         """Account for a tensor, which must have one of the dtypes and shapes, if any are given. None is any length."""
         key = self.key(suffix)
-        if (tensor := tensors.get(key)) is None:
+        tensor = tensors.get(key)
+        if tensor is None:
             raise CheckpointError(f"the quantized module {self.name} lacks its tensor {key}")
         self.tensors[key] = tensor
         if dtypes and tensor.dtype not in dtypes:

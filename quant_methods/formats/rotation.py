@@ -1,7 +1,8 @@
 """GPTQModel's `rotation`, which leaves a Hadamard transform to be applied to the input of each `mlp.down_proj`.
 
 A width that is not a power of two takes a fixed Hadamard matrix as well. No checkpoint holds it, and no other matrix
-of the same order would do, so the constructions below give exactly those of QuaRot's tables.
+of the same order would do, so the constructions below give exactly those of QuaRot's tables
+(Ashkboos et al., arXiv:2404.00456).
 """
 
 from __future__ import annotations

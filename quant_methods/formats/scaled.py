@@ -4,6 +4,8 @@ codes         float8 [N, K]; or bytes [N, K/2] of two E2M1 codes, the even input
 scale         one value, [N], or [ceil(N / block rows), ceil(K / block columns)]; a float, or uint8 for E8M0.
               transformers gives the halves of `gate_up_proj` a row of scales each, where one would cover both
 global scale  one value; NVFP4 only
+
+FP8 is defined by Micikevicius et al. (arXiv:2209.05433), and the MX types by Rouhani et al. (arXiv:2310.10537).
 """
 
 from __future__ import annotations
@@ -44,33 +46,35 @@ MXFP8 = ScaledFormat("FP8", 8, block=(1, 32))
 
 
 class ScaledWeight(Reader):
-    def __init__(self, name: str, tensors: Tensors, spelling: ScaledFormat) -> None:
+    def __init__(self, name: str, tensors: Tensors, scaled: ScaledFormat) -> None:
         super().__init__(name)
-        self.spelling, self.format = spelling, spelling.format
-        dtypes = ("uint8", "int8") if spelling.bits == 4 else FLOAT8_TABLES
-        codes = self.claim(tensors, spelling.codes, (*dtypes, "uint32"), (None, None))
-        rows, columns = self.shape = (codes.shape[0], codes.shape[1] * ITEM_SIZES[codes.dtype] * 8 // spelling.bits)
+        self.scaled, self.format = scaled, scaled.format
+        dtypes = ("uint8", "int8") if scaled.bits == 4 else FLOAT8_TABLES
+        codes = self.claim(tensors, scaled.codes, (*dtypes, "uint32"), (None, None))
+        rows = codes.shape[0]
+        columns = codes.shape[1] * ITEM_SIZES[codes.dtype] * 8 // scaled.bits
+        self.shape = (rows, columns)
         self.code_dtype = codes.dtype if codes.dtype in FLOAT8_TABLES else FLOAT8_TABLES[0]
 
         shapes: list[tuple[int, ...]] = [(), (1,), (1, 1), (rows,), (rows, 1)]
-        if spelling.block:
-            down, across = ceil_div(rows, spelling.block[0]), ceil_div(columns, spelling.block[1])
+        if scaled.block:
+            down, across = ceil_div(rows, scaled.block[0]), ceil_div(columns, scaled.block[1])
             shapes = [(down, across), (down, 1, across, 1)]
-        block_rows, block_columns = spelling.block or (rows, columns)
+        block_rows, block_columns = scaled.block or (rows, columns)
         if name.endswith("gate_up_proj") and block_rows >= rows and rows % 2 == 0:
-            shapes += [(2, ceil_div(columns, block_columns)), *([] if spelling.block else [(2,)])]
-        scale_dtypes = FLOAT_DTYPES if spelling.scale_divides else (*SCALE_DTYPES, "uint8")
-        scale = self.claim(tensors, spelling.scale, scale_dtypes, *shapes)
-        self.scale_dtype = spelling.byte_scale_dtype if scale.dtype == "uint8" else scale.dtype
+            shapes += [(2, ceil_div(columns, block_columns)), *([] if scaled.block else [(2,)])]
+        scale_dtypes = FLOAT_DTYPES if scaled.scale_divides else (*SCALE_DTYPES, "uint8")
+        scale = self.claim(tensors, scaled.scale, scale_dtypes, *shapes)
+        self.scale_dtype = scaled.byte_scale_dtype if scale.dtype == "uint8" else scale.dtype
         self.block_rows = block_rows if block_rows < rows else rows // math.prod(scale.shape[:1])
         self.group_size = min(block_columns, columns)
-        if spelling.scale_divides:
+        if scaled.scale_divides:
             self.scale_dtype = "float32"
-            self.keep(spelling.scale)  # the reciprocal of a reciprocal may differ in its last bit
+            self.keep(scaled.scale)  # the reciprocal of a reciprocal may differ in its last bit
 
-        if spelling.global_scale:
-            self.claim(tensors, spelling.global_scale, FLOAT_DTYPES, (), (1,))
-            self.keep(spelling.global_scale)
+        if scaled.global_scale:
+            self.claim(tensors, scaled.global_scale, FLOAT_DTYPES, (), (1,))
+            self.keep(scaled.global_scale)
         if self.key(INPUT_SCALES) in tensors:
             self.claim(tensors, INPUT_SCALES, FLOAT_DTYPES, (columns,))
         if self.key("weight_zero_point") in tensors:  # early compressed-tensors wrote zeros
@@ -81,38 +85,38 @@ class ScaledWeight(Reader):
     def describe(self) -> Part:
         if self.has("weight_zero_point") and self.read("weight_zero_point").any():
             raise CheckpointError(f"{self.key('weight_zero_point')} is not zero, but {self.format} has no zero points")
-        table = E2M1 if self.spelling.bits == 4 else self.code_dtype
+        table = E2M1 if self.scaled.bits == 4 else self.code_dtype
         return grouped_part(
             *self.shape,
-            self.spelling.bits,
+            self.scaled.bits,
             self.group_size,
             self.scale_dtype,
             table=table,
             input_scale_dtype=self.tensor(INPUT_SCALES).dtype if self.has(INPUT_SCALES) else None,
-            output_scale_dtype="float32" if self.spelling.global_scale else None,
+            output_scale_dtype="float32" if self.scaled.global_scale else None,
         )
 
     def decode(self) -> Blocks:
         grid = self._read_scales().reshape(ceil_div(self.shape[0], self.block_rows), -1)
-        if self.spelling.global_scale:
-            factor = self._factors(self.spelling.global_scale, self.spelling.global_scale_divides)
+        if self.scaled.global_scale:
+            factor = self._factors(self.scaled.global_scale, self.scaled.global_scale_divides)
             yield 0, {"output_scales": np.full(self.shape[0], factor)}
         if self.has(INPUT_SCALES):
             yield 0, {"input_scales": self.read(INPUT_SCALES)}
-        codes = self.tensor(self.spelling.codes)
+        codes = self.tensor(self.scaled.codes)
         # An expert whose stack has inputs first would be read whole for each block of rows.
         whole = None if isinstance(codes, FileTensor) else codes.read_bits()
         for rows in self.row_blocks():
             block = codes.read_bits(rows) if whole is None else whole[rows]
-            if self.spelling.bits == 8:
+            if self.scaled.bits == 8:
                 check_finite(as_bytes(block), self.code_dtype, codes.name)
             scales = grid.take(np.arange(rows.start, rows.stop) // self.block_rows, 0)
-            yield rows.start, {"codes": Stream(block, self.spelling.bits), "scales": scales}
+            yield rows.start, {"codes": Stream(block, self.scaled.bits), "scales": scales}
 
     def _read_scales(self) -> Array:
-        if self.spelling.scale_divides:
-            return self._factors(self.spelling.scale, divides=True).view(np.uint32)
-        scale = self.tensor(self.spelling.scale)
+        if self.scaled.scale_divides:
+            return self._factors(self.scaled.scale, divides=True).view(np.uint32)
+        scale = self.tensor(self.scaled.scale)
         return check_finite(scale.read_bits(), self.scale_dtype, scale.name)
 
     def _factors(self, suffix: str, divides: bool) -> Array:
@@ -126,7 +130,7 @@ class ScaledWeight(Reader):
 
     def encode(self, fields: Arrays) -> Arrays:
         return {
-            self.spelling.codes: pack_stream(fields["codes"], self.spelling.bits),
-            self.spelling.scale: as_bytes(fields["scales"][:: self.block_rows]),
+            self.scaled.codes: pack_stream(fields["codes"], self.scaled.bits),
+            self.scaled.scale: as_bytes(fields["scales"][:: self.block_rows]),
             INPUT_SCALES: fields.get("input_scales", np.empty(0)).copy(),
         }

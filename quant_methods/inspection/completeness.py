@@ -27,25 +27,29 @@ def is_known(checkpoint: Checkpoint) -> bool:
 def faults(checkpoint: Checkpoint, weights: Mapping[str, StoredWeight]) -> Iterator[str]:
     """Modules that are missing, misshapen or left over."""
     config = checkpoint.config
-    if checkpoint.from_gguf or (wanted := _wanted(config)) is None:
+    wanted = None if checkpoint.from_gguf else _wanted(config)
+    if wanted is None:
         return
     stored: Shapes = {}
     for key, tensor in checkpoint.tensors.items():
         module = key.removesuffix(".weight")
-        stored[common_name(module)] = tensor.shape[:: -1 if is_conv1d(module, config) else 1]
+        stored[common_name(module)] = tensor.shape[::-1] if is_conv1d(module, config) else tensor.shape
     stored |= {common_name(name): true_shape(weight, config) for name, weight in weights.items()}
     for module, shape in wanted.items():
-        if fault := _fault(module, shape, wanted, stored):
+        fault = _fault(module, shape, wanted, stored)
+        if fault:
             yield fault
     layers = config["n_layer" if config["model_type"] == "gpt2" else "num_hidden_layers"]
     for name in weights:
-        if (match := re.match(r"(?:layers|h)\.(\d{1,9})\.", common_name(name))) and int(match[1]) >= layers:
+        match = re.match(r"(?:layers|h)\.(\d{1,9})\.", common_name(name))
+        if match and int(match[1]) >= layers:
             yield f"{name} is unused: the config has {layers} layers"
 
 
 def spare_biases(checkpoint: Checkpoint, weights: Mapping[str, StoredWeight]) -> list[str]:
     """Biases of quantized modules that the architecture has no place for. Older writers store zeros for them."""
-    if (wanted := _wanted(checkpoint.config)) is None:
+    wanted = _wanted(checkpoint.config)
+    if wanted is None:
         return []
     modules = {common_name(name) for name in wanted}
     for fused, parts in FUSED.items():
@@ -86,7 +90,8 @@ def _modules_of(tensor: Tensor) -> Shapes:
 
 def _fault(module: str, shape: tuple[int, ...], wanted: Shapes, stored: Shapes) -> str | None:
     name = common_name(module)
-    if sparse := re.match(r"(.*\.mlp)\.(experts\.|gate$)", name):
+    sparse = re.match(r"(.*\.mlp)\.(experts\.|gate$)", name)
+    if sparse:
         if f"{sparse[1]}.down_proj" in stored:  # a plain layer among sparse ones
             return None
         if f"{sparse[1]}.experts.down_proj" in stored and sparse[2] != "gate":  # dense experts, stacked
@@ -99,11 +104,9 @@ def _fault(module: str, shape: tuple[int, ...], wanted: Shapes, stored: Shapes) 
         for part in parts:
             if found is None and f".{part}" in name and name.replace(part, fused) in stored:
                 rows = sum(wanted.get(module.replace(part, other), shape)[0] for other in parts)
-                module, shape, found = (
-                    module.replace(part, fused),
-                    (rows, *shape[1:]),
-                    stored[name.replace(part, fused)],
-                )
+                module = module.replace(part, fused)
+                shape = (rows, *shape[1:])
+                found = stored[name.replace(part, fused)]
     if found is None:
         return f"{module} is missing from the checkpoint"
     return None if found == shape else f"{module} has the shape {list(found)}, but the config implies {list(shape)}"

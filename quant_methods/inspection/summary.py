@@ -78,7 +78,8 @@ def describe_config(summary: Summary, checkpoint: Checkpoint) -> None:
 def describe_weights(summary: Summary, checkpoint: Checkpoint, weights: Mapping[str, StoredWeight]) -> None:
     modules = list(_modules(checkpoint, weights))
     summary.parameters = sum(module.parameters for module in modules)
-    summary.memory_bytes, summary.dense_bytes = sum(module.nbytes for module in modules), 2 * summary.parameters
+    summary.memory_bytes = sum(module.nbytes for module in modules)
+    summary.dense_bytes = 2 * summary.parameters
     summary.bits_per_weight = _bits(modules)
     summary.quantized_bits_per_weight = _bits(modules[: len(weights)]) if weights else None
     groups: dict[tuple[str, str], list[_Module]] = defaultdict(list)
@@ -123,7 +124,8 @@ def _writer(settings: Settings) -> str | None:
     """The tool that the config names, or the only one that writes its method."""
     values = settings.values
     meta, producer = values.get("meta"), values.get("producer")
-    if isinstance(meta, dict) and (tools := meta.get("quantizer")):
+    tools = meta.get("quantizer") if isinstance(meta, dict) else None
+    if tools:
         return _text(", ".join(map(str, tools if isinstance(tools, list) else [tools])).replace(":", " "))
     if isinstance(producer, dict) and "name" in producer:
         return _text(f"{producer['name']} {producer.get('version', '')}".strip())

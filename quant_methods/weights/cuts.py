@@ -36,7 +36,8 @@ def row_cuts(layout: Layout, start: int, stop: int) -> tuple[tuple[int, Cut], ..
     require(0 <= start < stop <= layout.out_features, f"outputs {start}:{stop} are not among {layout.out_features}")
     found = []
     for index, part in enumerate(layout.parts):
-        low, high = part.out_start + max(start, 0), part.out_start + min(stop, part.out_features)
+        low = part.out_start + max(start, 0)
+        high = part.out_start + min(stop, part.out_features)
         if low < high:
             first, last = low - low % row_block(part), round_up(high, row_block(part))
             matrix = replace(part.matrix, rows=last - first)

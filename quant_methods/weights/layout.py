@@ -58,7 +58,8 @@ class Part:
         for dtype in self.input_scale_dtype, self.output_scale_dtype, self.angle_dtype:
             require(dtype is None or dtype in FLOAT_DTYPES, f"a transform of {dtype} is not supported")
         span = self.rotation_span
-        require(not self.rotation_rounds or (span > 0 == span % 2 == columns % span), f"no span {span} fits {columns}")
+        span_fits = span > 0 and span % 2 == 0 and columns % span == 0
+        require(not self.rotation_rounds or span_fits, f"no span {span} fits {columns}")
         require(not self.mix_order or columns % self.mix_order == 0, f"{self.mix_order} does not divide {columns}")
 
     def fields(self) -> dict[str, Field]:
@@ -66,7 +67,8 @@ class Part:
         found = self.matrix.fields()
         if self.input_scale_dtype:
             found["input_scales"] = Field(self.input_scale_dtype, (columns,), "shared", columns_per_value=1)
-        if rounds := self.rotation_rounds:
+        rounds = self.rotation_rounds
+        if rounds:
             found["pairs"] = Field("int16", (rounds, columns), "shared", columns_per_value=1)
             found["angles"] = Field(self.angle_dtype, (rounds, columns // 2), "shared", columns_per_value=2)
         if self.mix_order:

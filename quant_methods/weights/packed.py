@@ -124,7 +124,8 @@ class PackedWeight:
         result = PackedWeight.empty(cuts.cut_rows(self.layout, start, stop), self.data.device)
         sources = self.parts
         for target, (index, cut) in zip(result.parts, cuts.row_cuts(self.layout, start, stop), strict=True):
-            if (runs := _byte_runs(sources[index].layout, target.layout, cut.start)) is not None:
+            runs = _byte_runs(sources[index].layout, target.layout, cut.start)
+            if runs is not None:
                 for whole, piece in runs:
                     target.data[piece] = sources[index].data[whole]
                 continue
@@ -138,7 +139,8 @@ class PackedWeight:
         require(cuts.cut_rows(self.layout, start, stop) == piece.layout, "the piece was not cut from these rows")
         for source, (index, cut) in zip(piece.parts, cuts.row_cuts(self.layout, start, stop), strict=True):
             target, end = targets[index], cut.start + cut.part.matrix.rows
-            if (runs := _byte_runs(target.layout, source.layout, cut.start)) is not None:
+            runs = _byte_runs(target.layout, source.layout, cut.start)
+            if runs is not None:
                 for whole, run in runs:
                     target.data[whole] = source.data[run]
                 continue

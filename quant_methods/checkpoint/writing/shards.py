@@ -74,7 +74,8 @@ class Shards:
         return sum(entry.nbytes for entry in self.entries.values())
 
     def add(self, tensors: Mapping[str, Blocks]) -> None:
-        if twice := [name for name in tensors if name in self.entries]:
+        twice = [name for name in tensors if name in self.entries]
+        if twice:
             raise ValueError(f"{twice[0]} is written twice")
         group = []
         for name, (dtype, shape, blocks) in tensors.items():
@@ -82,7 +83,8 @@ class Shards:
             with self._open(entry.file, entry.offset) as file:
                 for block in blocks:
                     file.write(block.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-                if (written := file.tell() - entry.offset) != entry.nbytes:
+                written = file.tell() - entry.offset
+                if written != entry.nbytes:
                     raise ValueError(f"{name} has {written} bytes, where {dtype} {list(shape)} has {entry.nbytes}")
             self._record(entry)
             group.append(entry)

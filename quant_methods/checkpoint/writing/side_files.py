@@ -40,7 +40,8 @@ def copy_side_files(location: Location, folder: Path, patterns: tuple[str, ...] 
 
 def adapter_beside(location: Location, gguf_file: str | None) -> Path | None:
     """The folder of the weights, if it holds an adapter that `from_pretrained` applies to them."""
-    if (config := location.find("adapter_config.json")) is None:
+    config = location.find("adapter_config.json")
+    if config is None:
         return None
     if location.is_local and gguf_file is None:
         return config.parent
@@ -56,11 +57,13 @@ def leave_adapter_out(location: Location, reason: str) -> None:
 def adapter_to_merge(location: Location, gguf_file: str | None, named: str | Path | None) -> str | Path | None:
     """The adapter that the user named, or else the one beside the weights."""
     if not named:
-        if beside := adapter_beside(location, gguf_file):
+        beside = adapter_beside(location, gguf_file)
+        if beside:
             logger.warning("qx: merging the adapter that lies beside the weights in %s", location)
         return beside
     config = location.find("adapter_config.json")
-    places = Path(named).resolve(), Path(named).resolve().parent if Path(named).is_file() else None
+    place = Path(named).resolve()
+    places = [place, place.parent] if place.is_file() else [place]
     if config and str(named) != location.root and config.parent.resolve() not in places:
         leave_adapter_out(location, f"{named} is merged in its place")
     return named
