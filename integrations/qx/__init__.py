@@ -3,12 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from qx.switch import enable
+
 if TYPE_CHECKING:
     from qx.transformers import QxConfig
     from qx.transformers.processor import load_processor
     from qx.transformers.tokenizer import load_tokenizer
 
-__all__ = ["QxConfig", "load_processor", "load_tokenizer"]
+__all__ = ["QxConfig", "enable", "load_processor", "load_tokenizer"]
 
 _HOMES = {
     "QxConfig": "qx.transformers",

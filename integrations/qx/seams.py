@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
 from importlib.metadata import version
 from types import ModuleType
 from typing import Any
 
-SUPPORTED = {"transformers": "5.17 to 5.27", "peft": "0.22 and later", "vllm": "0.35.0", "sglang": "1.0.1"}
+SUPPORTED = {
+    "transformers": "5.17 to 5.27",
+    "peft": "0.22",
+    "sentence_transformers": "6",
+    "vllm": "0.35.0",
+    "sglang": "1.0.1",
+}
 
 
 class SeamError(RuntimeError):
@@ -44,26 +48,3 @@ def wrap(owner: type | ModuleType, name: str, wrapper: Callable[..., Any]) -> No
         return wrapper(function, *args, **kwargs)
 
     setattr(owner, name, classmethod(wrapped) if isinstance(original, classmethod) else wrapped)
-
-
-def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
-    """Call back once a module has been imported, so that those who never use it do not pay for its import."""
-    if name in sys.modules:
-        callback(sys.modules[name])
-        return
-
-    class Finder:
-        def find_spec(self, wanted: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-            others = [finder for finder in sys.meta_path if finder is not self] if wanted == name else []
-            spec: Any = next(filter(None, (finder.find_spec(wanted, path, target) for finder in others)), None)
-            if spec is not None:
-                execute = spec.loader.exec_module
-
-                def execute_and_call(module: ModuleType) -> None:
-                    execute(module)
-                    callback(module)
-
-                spec.loader.exec_module = execute_and_call
-            return spec
-
-    sys.meta_path.insert(0, Finder())

@@ -15,7 +15,7 @@ from transformers.integrations import moe
 import qx.transformers
 from qx import QxConfig
 from qx.seams import SeamError
-from qx.transformers import adapters
+from qx.transformers import patches
 from qx.transformers.view import WeightView
 from tests.transformers.helpers import GPTQ, MOE, ROUND, dense_twin, load, tiny_dense
 
@@ -48,6 +48,7 @@ def test_a_private_attribute_is_still_read(attribute, module):
 
 def test_a_function_that_is_gone_stops_the_import(monkeypatch):
     monkeypatch.delattr(PreTrainedModel, "from_pretrained")
+    monkeypatch.setattr(patches, "install", patches.install.__wrapped__)
     with pytest.raises(SeamError, match=r"supports transformers 5\.17.*PreTrainedModel\.from_pretrained"):
         importlib.reload(qx.transformers)
 
@@ -67,14 +68,16 @@ def test_random_values_over_a_packed_weight_stop_the_load(monkeypatch, tmp_path)
 
 
 def test_a_peft_function_that_is_gone_stops_only_packed_models(monkeypatch):
+    model = load(GPTQ)
     tuner = peft.tuners.tuners_utils.BaseTuner
     monkeypatch.setattr(tuner, "inject_adapter", tuner.inject_adapter)  # so that it is put back
     monkeypatch.delattr("peft.utils.transformers_weight_conversion.get_model_conversion_mapping")
-    adapters._wrap_peft(peft)
+    monkeypatch.setattr(patches, "PEFT", patches.PEFT[1:])  # one that has not been installed yet
+    patches.install_for_models.__wrapped__()
     monkeypatch.setattr(
         "peft.utils.transformers_weight_conversion.get_model_conversion_mapping", lambda *_: [], raising=False
     )
-    model, config = load(GPTQ), peft.LoraConfig(target_modules=["q_proj"])
+    config = peft.LoraConfig(target_modules=["q_proj"])
     assert peft.get_peft_model(dense_twin(model), config).get_nb_trainable_parameters()[0]
     with pytest.raises(SeamError, match=r"supports peft .*get_model_conversion_mapping"):
         peft.get_peft_model(model, config)

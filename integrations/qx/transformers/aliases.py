@@ -6,19 +6,34 @@ They are views of one dense copy, which lives as long as they do. On the first w
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from quant_methods.kernels import ops
-
-if TYPE_CHECKING:
-    from qx.transformers.modules import PackedModule
+from quant_methods.weights.layout import Layout
+from qx.transformers.dtypes import DtypeSource
 
 TO_NUMPY = (Tensor.numpy, Tensor.__array__)
 _UNCOUNTED_WRITES = (Tensor.apply_, Tensor.map_, Tensor.__dlpack__)  # whoever gets the last may write unseen
+
+
+class WeightOwner(Protocol):
+    """What a view needs of a packed module."""
+
+    transposed: ClassVar[bool]
+    packed: nn.Parameter
+    layout: Layout
+    exact: bool
+    dtype_source: DtypeSource
+    _parameters: dict[str, Any]
+
+    @property
+    def weight(self) -> Tensor: ...
+
+    def unpack(self) -> None: ...
 
 
 class SharedWeight:
@@ -26,7 +41,7 @@ class SharedWeight:
 
     _alive: ClassVar[weakref.WeakValueDictionary[tuple[int, bool], SharedWeight]] = weakref.WeakValueDictionary()
 
-    def __init__(self, owner: PackedModule) -> None:
+    def __init__(self, owner: WeightOwner) -> None:
         self.owner, self.packed, self.layout, self.transposed = owner, owner.packed, owner.layout, owner.transposed
         self.dtype_source, self.exact = owner.dtype_source, owner.exact
         self._views: list[weakref.ref[Any]] = []
@@ -34,9 +49,10 @@ class SharedWeight:
         self._copy: weakref.ref[DenseCopy] | None = None
 
     @classmethod
-    def of(cls, owner: PackedModule) -> SharedWeight:
+    def of(cls, owner: WeightOwner) -> SharedWeight:
         key = id(owner.packed), owner.transposed
-        if (shared := cls._alive.get(key)) is None:
+        shared = cls._alive.get(key)
+        if shared is None:
             shared = cls._alive[key] = cls(owner)
         elif not shared.is_held:
             shared.owner = owner
@@ -87,11 +103,12 @@ class SharedWeight:
             parameter.data = copy.values
         self.parameter = parameter
         for reference in self._views:
-            if (view := reference()) is not None and view.dense is None:
+            view = reference()
+            if view is not None and view.dense is None:
                 view.take_storage(parameter.data)
 
 
-def settle_views(owner: PackedModule, parameter: nn.Parameter) -> None:
+def settle_views(owner: WeightOwner, parameter: nn.Parameter) -> None:
     """Call just before `parameter`, with the same values, takes the place of the packed weight."""
     SharedWeight.of(owner).settle(parameter)
 

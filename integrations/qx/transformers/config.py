@@ -8,6 +8,8 @@ from typing import Any
 from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from qx.transformers import patches
+
 GPTQ_BITS = (2, 3, 4, 8)
 
 
@@ -20,6 +22,14 @@ class QxConfig(QuantizationConfigMixin):
         bits: of a rounded weight: 2, 3, 4 or 8. The default is 4.
         group_size: inputs that share a scale, or -1 for a whole row. The default is 128.
         exact: never round 16-bit activations to int8. float32 is always exact.
+
+    Example:
+        ```python
+        from transformers import AutoModelForCausalLM
+        from qx import QxConfig
+
+        model = AutoModelForCausalLM.from_pretrained("model-Q4_K_M.gguf", quantization_config=QxConfig())
+        ```
     """
 
     def __init__(
@@ -30,7 +40,8 @@ class QxConfig(QuantizationConfigMixin):
         if format is None and (bits, group_size) != (None, None):
             raise ValueError('`bits` and `group_size` need format="gptq"; a quantized checkpoint brings its own')
         if format is not None:
-            bits, group_size = 4 if bits is None else bits, 128 if group_size is None else group_size
+            bits = 4 if bits is None else bits
+            group_size = 128 if group_size is None else group_size
             if bits not in GPTQ_BITS:
                 raise ValueError(f"`bits` is one of {GPTQ_BITS}, not {bits!r}")
             if not isinstance(group_size, int) or (group_size < 1 and group_size != -1):
@@ -38,6 +49,8 @@ class QxConfig(QuantizationConfigMixin):
         self.quant_method = "qx"  # type: ignore[assignment]
         self.format, self.bits, self.group_size, self.exact = format, bits, group_size, bool(exact)
         self.source: dict[str, Any] = {}  # on a loaded model, the checkpoint's own `quantization_config`
+        patches.install_for_auto_peft()
+        patches.install_for_sentence_transformers()
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:

@@ -7,8 +7,9 @@ passes for what it was, which is how PEFT and the model's own code recognise it.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from functools import cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import nn
@@ -94,8 +95,9 @@ class PackedModule(nn.Module):
         if name != "weight":
             super().__setattr__(name, value)
         elif isinstance(value, WeightView) and value.is_packed:  # tying
-            self.packed, self.layout = value.owner.packed, value.owner.layout
-            self.tie(value.owner)
+            owner = cast(PackedModule, value.owner)
+            self.packed, self.layout = owner.packed, owner.layout
+            self.tie(owner)
         else:
             self.unpack(value.read() if isinstance(value, WeightView) else value)
 
@@ -235,6 +237,13 @@ def refuse_if_offloaded(model: nn.Module, action: str) -> None:
     for name, module in model.named_modules():
         if isinstance(module, PackedModule) and module.packed.is_meta:
             raise NotImplementedError(f"{action} needs {name} in memory: load the model without offloading")
+
+
+def num_parameters(
+    original: Callable[..., int], model: Any, only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
+    counted = original(model, only_trainable, exclude_embeddings)
+    return counted if only_trainable else counted + uncounted_parameters(model, exclude_embeddings)
 
 
 def uncounted_parameters(model: nn.Module, exclude_embeddings: bool = False) -> int:

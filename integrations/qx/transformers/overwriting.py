@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from quant_methods.checkpoint.documents import read_json
 from quant_methods.checkpoint.location import Location
@@ -24,30 +23,24 @@ from quant_methods.checkpoint.shards import read_header
 from quant_methods.checkpoint.staging import Stage, refuse_full_disk
 from quant_methods.checkpoint.tensors import FileTensor, MemoryTensor, StoredTensor
 from quant_methods.errors import CheckpointError
-from qx.seams import wrap
 from qx.transformers.saving import Origins
 
 _FROM_QX = "_qx_dequantized"
 _PUSH_OPTIONS = ("commit_message", "private", "token", "create_pr", "max_shard_size")
 
 
-def install() -> None:
-    wrap(PreTrainedModel, "save_pretrained", _save_pretrained)
-    wrap(PreTrainedModel, "dequantize", _dequantize)
-
-
 def _is_ours(model: Any) -> bool:
     return getattr(model, "quantization_method", None) == "qx" or hasattr(model, _FROM_QX)
 
 
-def _dequantize(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def dequantize(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """It leaves no other trace of qx, and its save must still remove the folder's quantization config."""
     if _is_ours(model):
         setattr(model, _FROM_QX, True)
     return original(model, *args, **kwargs)
 
 
-def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     if not _is_ours(model):
         return original(model, *args, **kwargs)
     options = signature(original).bind(model, *args, **kwargs).arguments

@@ -13,7 +13,7 @@ from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, Colwis
 from quant_methods.weights import cuts
 from quant_methods.weights.matrices import ceil_div
 from quant_methods.weights.packed import PackedWeight
-from qx.seams import engine_seams, wrap
+from qx.seams import engine_seams
 from qx.transformers.experts import SplitExperts
 from qx.transformers.modules import PackedModule, placeholder
 
@@ -57,12 +57,6 @@ class ExpertsParallel(tensor_parallel.TensorParallelLayer):
         return tensor_parallel._AllReduceForward.apply(output, mesh.get_group())
 
 
-def install() -> None:
-    ALL_PARALLEL_STYLES.register("qx_experts", ExpertsParallel())  # type: ignore[arg-type]
-    for style in ColwiseParallel, RowwiseParallel:
-        wrap(style, "shard_param", _shard_param)
-
-
 def refuse_unsupported(distributed_config: Any) -> None:
     values = distributed_config if isinstance(distributed_config, dict) else getattr(distributed_config, "__dict__", {})
     for key, kind in _OTHER_KINDS.items():
@@ -77,6 +71,7 @@ def refuse_if_sharded(model: nn.Module, action: str) -> None:
 
 def adapt_plan(model: Any) -> None:
     """Packed embeddings, and a head tied to one, stay whole on every rank."""
+    ALL_PARALLEL_STYLES.register("qx_experts", ExpertsParallel())  # type: ignore[arg-type]
     plan = dict(model.tp_plan or {})
     styles = tensor_parallel.TensorParallelLayer, ColwiseParallel, RowwiseParallel
     known = [style.shard_param for style in styles]
@@ -98,7 +93,7 @@ def adapt_plan(model: Any) -> None:
     model._tp_plan = plan
 
 
-def _shard_param(original: Callable[..., None], style: Any, module: Any, param: str, mesh: Any, **options: Any) -> None:
+def shard_param(original: Callable[..., None], style: Any, module: Any, param: str, mesh: Any, **options: Any) -> None:
     if param != "packed" or not isinstance(module, PackedModule):
         return original(style, module, param, mesh, **options)
     _shard(module, mesh, of_outputs=isinstance(style, ColwiseParallel))

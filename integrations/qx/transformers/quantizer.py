@@ -17,7 +17,7 @@ from transformers.quantizers.auto import register_quantizer
 
 from quant_methods.checkpoint import Checkpoint
 from quant_methods.kernels import ops
-from qx.transformers import parallel
+from qx.transformers import parallel, patches
 from qx.transformers.batches import BatchConverter, collector_paused
 from qx.transformers.config import QxConfig
 from qx.transformers.dtypes import restore_order
@@ -59,6 +59,11 @@ class QxQuantizer(HfQuantizer):
     origins: Origins
     _orders: dict[str, list[str]]
     _placement: Placement
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A model may reach a process as a pickle, without a load."""
+        patches.install_for_models()
+        vars(self).update(state)
 
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
         load = current_load.get()

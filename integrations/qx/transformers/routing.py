@@ -6,22 +6,19 @@ import copy
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.modeling_utils import ModuleUtilsMixin
-from transformers.models.auto import auto_factory, modeling_auto
+from transformers import GenerationConfig, PreTrainedConfig
 
 from quant_methods.checkpoint import Checkpoint, find_checkpoint
 from quant_methods.checkpoint.handover import fetch_adapter
+from quant_methods.checkpoint.location import Location
 from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
 from quant_methods.errors import CheckpointError
-from qx.seams import after_import, wrap
-from qx.transformers import adapter_weights, adapters, images, parallel, sentences
+from qx import switch
+from qx.transformers import images, parallel, patches
 from qx.transformers.config import QxConfig, as_qx_config
-from qx.transformers.modules import uncounted_parameters
 from qx.transformers.quantizer import Load, NotRoutedError, current_load
 from qx.transformers.sources import (
     FILE_OPTIONS,
@@ -29,6 +26,8 @@ from qx.transformers.sources import (
     blaming_config,
     drop_file_options,
     file_options,
+    is_known_method,
+    is_quantized,
     only_qx_reads,
     take_source,
 )
@@ -48,68 +47,58 @@ _PARALLEL_OPTIONS = ("distributed_config", "tp_plan", "tp_size")
 _pending: ContextVar[Source | None] = ContextVar("pending", default=None)
 
 
-def install() -> None:
-    wrap(PreTrainedModel, "from_pretrained", _model_from_pretrained)
-    wrap(PreTrainedConfig, "get_config_dict", _get_config_dict)
-    wrap(GenerationConfig, "from_pretrained", _generation_from_pretrained)
-    wrap(ModuleUtilsMixin, "num_parameters", _num_parameters)
-    wrap(auto_factory, "find_adapter_config_file", _find_adapter_config_file)
-    wrap(auto_factory._BaseAutoModelClass, "from_pretrained", _auto_from_pretrained)
-    for name, auto_class in vars(modeling_auto).items():
-        if name.startswith("AutoModel") and "from_pretrained" in vars(auto_class):  # most hold their own copy
-            wrap(auto_class, "from_pretrained", _auto_from_pretrained)
-    after_import(
-        "transformers.models.auto.tokenization_auto",
-        lambda module: wrap(module.AutoTokenizer, "from_pretrained", _tokenizer_from_pretrained),
-    )
-    after_import(
-        "transformers.models.auto.processing_auto",
-        lambda module: wrap(module.AutoProcessor, "from_pretrained", _processor_from_pretrained),
-    )
-    after_import("transformers.pipelines", _wrap_pipelines)
-    after_import("peft.auto", lambda module: wrap(module._BaseAutoPeftModel, "from_pretrained", _peft_from_pretrained))
-    after_import("sentence_transformers", sentences.install)
-    adapters.install()
-    adapter_weights.install()
-    parallel.install()
+def cached_files(original: Callable[..., Any], path_or_repo_id: Any, *args: Any, **kwargs: Any) -> Any:
+    is_optional = not kwargs.get("_raise_exceptions_for_missing_entries", True)
+    if is_optional and only_qx_reads(path_or_repo_id, {}):
+        return None
+    return original(path_or_repo_id, *args, **kwargs)
 
 
-def _wrap_pipelines(module: ModuleType) -> None:
-    """`pipeline` looks for side files itself, and fails on a name that is neither a folder nor a repository."""
-
-    def find(original: Callable[..., str | None], path: Any, *args: Any, **kwargs: Any) -> str | None:
-        return None if only_qx_reads(path, {}) else original(path, *args, **kwargs)
-
-    for name in vars(module).keys() & {"cached_file", "find_adapter_config_file"}:
-        wrap(module, name, find)
+def quantization_from_dict(original: Callable[..., Any], cls: type, quantization_config_dict: dict[str, Any]) -> Any:
+    if switch.is_enabled() and is_known_method(quantization_config_dict):
+        return as_qx_config(quantization_config_dict) or QxConfig()
+    return original(cls, quantization_config_dict)
 
 
-def _settings(path: Any, kwargs: dict[str, Any]) -> QxConfig | None:
-    """A trainer loads a model again by its name alone, so a name that only qx reads asks for qx too."""
+def requested_settings(path: Any, kwargs: dict[str, Any]) -> QxConfig | None:
+    """None if the load does not ask for qx."""
     given = kwargs.get("quantization_config")
-    return QxConfig() if given is None and only_qx_reads(path, kwargs) else as_qx_config(given)
+    settings = as_qx_config(given)
+    if settings is not None:
+        return settings
+    # A trainer loads a model again by its name alone, so a name that only qx reads asks for qx too.
+    if given is None and only_qx_reads(path, kwargs):
+        return QxConfig()
+    if switch.is_enabled() and is_quantized(path, kwargs):
+        return QxConfig()
+    return None
 
 
-def _auto_from_pretrained(
+def auto_from_pretrained(
     original: Callable[..., Any], cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
     path = pretrained_model_name_or_path
-    settings = _settings(path, kwargs)
+    settings = requested_settings(path, kwargs)
     if settings is None or path is None or _pending_source(path):  # the last, if a subclass has called `super()`
         return original(cls, path, *args, **kwargs)
-    source = images.for_class(cls, take_source(path, kwargs), path, kwargs)
+    source = _take_source(cls, path, kwargs)
     location = source.location
     kwargs |= {"quantization_config": settings, "subfolder": location.subfolder, **location.hub_options}
     kwargs["_commit_hash"] = location.hub_options.get("revision")
     token = _pending.set(source)
     try:
-        with blaming_config(source):
+        with blaming_config(source), switch.paused():
             return original(cls, location.root, *args, **kwargs)
     finally:
         _pending.reset(token)
 
 
-def _peft_from_pretrained(
+@switch.paused()
+def _take_source(cls: type, path: Any, kwargs: dict[str, Any]) -> Source:
+    return images.for_class(cls, take_source(path, kwargs), path, kwargs)
+
+
+def auto_peft_from_pretrained(
     original: Callable[..., Any], cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """PEFT gets a checked, local copy of one commit of the adapter. Its base is then loaded like any other model."""
@@ -125,23 +114,22 @@ def _pending_source(path: Any) -> Source | None:
     return source if source is not None and source.location.root == path else None
 
 
-def _find_adapter_config_file(original: Callable[..., str | None], path: Any, *args: Any, **kwargs: Any) -> str | None:
+def find_adapter_config_file(original: Callable[..., str | None], path: Any, *args: Any, **kwargs: Any) -> str | None:
     return None if _pending_source(path) else original(path, *args, **kwargs)  # qx has looked already
 
 
 def _named_source(path: Any, kwargs: dict[str, Any]) -> Source | None:
     """The model whose config or tokenizer is asked for. `pipeline` passes its QxConfig along to both."""
-    if _settings(path, kwargs) is None or Path(path).suffix == ".json":
+    if requested_settings(path, kwargs) is None or Path(path).suffix == ".json":
         return None
     location, gguf_file = find_checkpoint(path, kwargs.get("gguf_file"), **file_options(kwargs))
     # A tokenizer's folder need not hold a model.
     return Source(location, gguf_file) if gguf_file or location.find("config.json") else None
 
 
-def _get_config_dict(
+def get_config_dict(
     original: Callable[..., Any], cls: type, pretrained_model_name_or_path: Any, **kwargs: Any
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """transformers reads a GGUF's config before it asks any quantizer, and gets some architectures wrong."""
     path = pretrained_model_name_or_path
     source = _pending_source(path) or _named_source(path, kwargs)
     if source is None:
@@ -149,17 +137,31 @@ def _get_config_dict(
     return source.config(), {key: value for key, value in kwargs.items() if key not in _CONFIG_OPTIONS}
 
 
-def _generation_from_pretrained(
+def generation_from_pretrained(
     original: Callable[..., Any], cls: Any, pretrained_model_name: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if args or kwargs.get("config_file_name") or not only_qx_reads(pretrained_model_name, kwargs):
-        return original(cls, pretrained_model_name, *args, **kwargs)
-    place = find_checkpoint(pretrained_model_name, **file_options(kwargs))
+    path = pretrained_model_name
+    place = None if args or kwargs.get("config_file_name") else _find_gguf(path, kwargs)
+    if place is None:
+        return original(cls, path, *args, **kwargs)
     overrides = {key: value for key, value in kwargs.items() if key not in _CONFIG_OPTIONS}
     return cls.from_dict(dict(preview_checkpoint(*place).generation_config or {}), **overrides)
 
 
-def _tokenizer_from_pretrained(
+def _find_gguf(path: Any, kwargs: dict[str, Any]) -> tuple[Location, str | None] | None:
+    """The GGUF file that a name alone picks, if qx is to read it."""
+    if only_qx_reads(path, kwargs):
+        return find_checkpoint(path, **file_options(kwargs))
+    if not (switch.is_enabled() and is_quantized(path, kwargs)):
+        return None
+    try:
+        location, gguf_file = find_checkpoint(path, **file_options(kwargs))
+    except CheckpointError:  # of several files, the caller names one only when it loads the model
+        return None
+    return (location, gguf_file) if gguf_file else None
+
+
+def tokenizer_from_pretrained(
     original: Callable[..., Any], cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
     source = _named_source(pretrained_model_name_or_path, kwargs)
@@ -168,7 +170,7 @@ def _tokenizer_from_pretrained(
     return _load_tokenizer(source, kwargs)
 
 
-def _processor_from_pretrained(
+def processor_from_pretrained(
     original: Callable[..., Any], cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
     source = _named_source(pretrained_model_name_or_path, kwargs)
@@ -177,12 +179,14 @@ def _processor_from_pretrained(
 
         options = {key: value for key, value in kwargs.items() if key not in _NOT_FOR_TOKENIZERS}
         options |= {"gguf_file": source.gguf_file, "mmproj_file": kwargs.get("mmproj_file")}
-        return load_processor(source.location, **options)
+        with switch.paused():
+            return load_processor(source.location, **options)
     if source is None or source.gguf_file is None:
         return original(cls, pretrained_model_name_or_path, *args, **kwargs)
     return _load_tokenizer(source, kwargs)  # as AutoProcessor gives for any model of text alone
 
 
+@switch.paused()
 def _load_tokenizer(source: Source, kwargs: dict[str, Any]) -> Any:
     from qx.transformers.tokenizer import load_tokenizer
 
@@ -192,13 +196,13 @@ def _load_tokenizer(source: Source, kwargs: dict[str, Any]) -> Any:
     return load_tokenizer(source.location, **options | {"gguf_file": source.gguf_file})
 
 
-def _model_from_pretrained(
+def model_from_pretrained(
     original: Callable[..., Any], cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
     path = pretrained_model_name_or_path
     source = _pending_source(path)
     _pending.set(None)  # the config has been read, and any other that the model reads is not the checkpoint's
-    settings = _settings(path, kwargs)
+    settings = requested_settings(path, kwargs)
     if settings is None:
         try:
             return original(cls, path, *args, **kwargs)
@@ -209,7 +213,7 @@ def _model_from_pretrained(
     parallel.refuse_unsupported(kwargs.get("distributed_config"))
     options = file_options(kwargs)
     if source is None:
-        source = images.for_class(cls, take_source(path, kwargs), path, kwargs)
+        source = _take_source(cls, path, kwargs)
     else:
         drop_file_options(kwargs)
     config = kwargs.pop("config", None)
@@ -221,6 +225,7 @@ def _model_from_pretrained(
     return _load(original, cls, source, config, settings, args, kwargs)
 
 
+@switch.paused()
 def _load(
     original: Callable[..., Any],
     cls: Any,
@@ -230,6 +235,7 @@ def _load(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
+    patches.install_for_models()
     checkpoint = source.checkpoint
     if checkpoint.generation_config is not None and kwargs.get("generation_config") is None:
         kwargs["generation_config"] = _generation_config(source)
@@ -237,6 +243,8 @@ def _load(
 
     load = Load(checkpoint, source.name, kwargs.get("key_mapping"), any(map(kwargs.get, _PARALLEL_OPTIONS)))
     load.ignore_mismatched_sizes = bool(kwargs.get("ignore_mismatched_sizes"))
+    if load.is_parallel:
+        patches.install(patches.TENSOR_PARALLEL)
     token = current_load.set(load)
     try:
         kwargs |= {"config": _without_quantization(config, checkpoint), "quantization_config": settings}
@@ -274,10 +282,3 @@ def _without_quantization(config: PreTrainedConfig, checkpoint: Checkpoint) -> P
         stored = next((tensor.dtype for tensor in weights if tensor.dtype in FLOAT_DTYPES), "float32")
         config.dtype = checkpoint.config.get("dtype") or stored
     return config
-
-
-def _num_parameters(
-    original: Callable[..., int], model: Any, only_trainable: bool = False, exclude_embeddings: bool = False
-) -> int:
-    counted = original(model, only_trainable, exclude_embeddings)
-    return counted if only_trainable else counted + uncounted_parameters(model, exclude_embeddings)

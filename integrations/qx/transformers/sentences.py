@@ -3,37 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from quant_methods.checkpoint import find_checkpoint
-from qx.seams import wrap
+from quant_methods.checkpoint.location import locate
 from qx.transformers.config import as_qx_config
+from qx.transformers.routing import requested_settings
 from qx.transformers.sources import file_options
 
 POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by GGUF's `pooling_type`
 
 
-def install(package: ModuleType) -> None:
-    # Releases before 6 lack these, and need the arguments in `config_kwargs` and `tokenizer_kwargs` too.
-    if hasattr(package.SentenceTransformer, "_load_default_modules"):
-        wrap(package.base.modules.Transformer, "__init__", _share_source)
-        wrap(package.SentenceTransformer, "_load_default_modules", _pool_as_the_file_says)
+def open_gguf(
+    original: Callable[..., None], model: Any, model_name_or_path: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    """Name a GGUF model as a folder or a repository, with its file among the model's arguments."""
+    model_options = kwargs.get("model_kwargs") or {}
+    hub_options = {key: kwargs.get(key) for key in ("revision", "token", "local_files_only")}
+    options = hub_options | {"cache_dir": kwargs.get("cache_folder")} | model_options
+    settings = requested_settings(model_name_or_path, options) if model_name_or_path else None
+    if settings is not None:
+        location, gguf_file = locate(model_name_or_path, options.get("gguf_file"), **file_options(options))
+        if gguf_file is not None:
+            model_name_or_path = location.root
+            model_options = model_options | {"gguf_file": gguf_file}
+        kwargs["model_kwargs"] = model_options | {"quantization_config": settings}
+    original(model, model_name_or_path, *args, **kwargs)
 
 
-def _share_source(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
+def share_source(original: Callable[..., None], module: Any, *args: Any, **kwargs: Any) -> None:
     model_options = kwargs.get("model_kwargs") or {}
     path = args[0] if args else kwargs["model_name_or_path"]
     if as_qx_config(model_options.get("quantization_config")) is not None:
         _, gguf_file = find_checkpoint(path, model_options.get("gguf_file"), **file_options(model_options))
         source = {"quantization_config": model_options["quantization_config"], "gguf_file": gguf_file}
-        for name in ("config_kwargs", "processor_kwargs") if gguf_file else ():
-            kwargs[name] = source | (kwargs.get(name) or {})
+        if gguf_file:
+            for name in "config_kwargs", "processor_kwargs":
+                kwargs[name] = source | (kwargs.get(name) or {})
     original(module, *args, **kwargs)
 
 
-def _pool_as_the_file_says(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Without a modules.json it would take the mean, also for a model that was trained on its first token."""
+def pool_as_the_file_says(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     modules, options = original(*args, **kwargs)
     transformer, *rest = modules
     is_qx = as_qx_config((kwargs.get("model_kwargs") or {}).get("quantization_config")) is not None

@@ -15,10 +15,13 @@ from huggingface_hub.errors import StrictDataclassError
 
 from quant_methods.checkpoint import Checkpoint, find_checkpoint, open_checkpoint
 from quant_methods.checkpoint.documents import read_json
+from quant_methods.checkpoint.gguf_names import weight_files
 from quant_methods.checkpoint.handover import ADAPTER_CONFIG, fetch_adapter
 from quant_methods.checkpoint.location import HUB_OPTIONS, Location, locate, split_tag
 from quant_methods.checkpoint.opening import preview_checkpoint, read_config
+from quant_methods.checkpoint.settings import Settings, read_quantization
 from quant_methods.errors import CheckpointError
+from quant_methods.formats.methods import METHODS
 from qx.transformers.batches import collector_paused
 
 FILE_OPTIONS = (*HUB_OPTIONS, "subfolder")
@@ -71,6 +74,47 @@ def only_qx_reads(path: Any, kwargs: dict[str, Any]) -> bool:
         return split_tag(os.fspath(path))[1] is not None
     with Path(path).open("rb") as file:
         return file.read(4) == b"GGUF"
+
+
+def is_quantized(path: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether it names a GGUF file, a checkpoint in a method that qx reads, or an adapter of either."""
+    if not isinstance(path, str | os.PathLike):
+        return False
+    if kwargs.get("gguf_file") or only_qx_reads(path, kwargs):
+        return True
+    if Path(path).is_file():  # such as a config
+        return False
+    try:
+        location, _ = locate(path, **file_options(kwargs))
+        if location.find(ADAPTER_CONFIG) and not location.find("config.json"):
+            return _has_quantized_base(location, kwargs) or _holds_only_gguf(location)
+        return _has_known_method(location) or _holds_only_gguf(location)
+    except (CheckpointError, OSError):  # transformers finds the same fault, or can do without
+        return False
+
+
+def is_known_method(quantization: dict[str, Any]) -> bool:
+    return Settings(quantization).method in METHODS
+
+
+def _has_known_method(location: Location) -> bool:
+    config = location.find("config.json")
+    quantization = read_quantization(location, read_json(config)) if config else {}
+    return bool(quantization) and is_known_method(quantization)
+
+
+def _holds_only_gguf(location: Location) -> bool:
+    names = location.list_files(or_cached=True)
+    has_other_weights = weight_files(names, ".safetensors") or any(name.startswith("pytorch_model") for name in names)
+    return bool(weight_files(names, ".gguf")) and not has_other_weights
+
+
+def _has_quantized_base(adapter: Location, kwargs: dict[str, Any]) -> bool:
+    config = read_json(adapter.require(ADAPTER_CONFIG))
+    base = config.get("base_model_name_or_path")
+    if not base or Path(base, ADAPTER_CONFIG).is_file():
+        return False
+    return is_quantized(base, kwargs | {"revision": config.get("revision"), "subfolder": None})
 
 
 def take_source(path: Any, kwargs: dict[str, Any]) -> Source:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import Any
 
 import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from quant_methods.kernels import ops
-from qx.transformers.aliases import TO_NUMPY, SharedWeight, call_watching
-
-if TYPE_CHECKING:
-    from qx.transformers.modules import PackedModule
+from qx.transformers.aliases import TO_NUMPY, SharedWeight, WeightOwner, call_watching
 
 _PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 _NEED_STORAGE = (*TO_NUMPY, torch.Tensor.tolist, torch.Tensor.__dlpack__, torch.Tensor.apply_, torch.Tensor.map_)
@@ -33,9 +31,12 @@ class WeightView(torch.Tensor):
     _is_hf_initialized = True  # or a parent, such as GPT-2's attention, would write random values through it
 
     @staticmethod
-    def __new__(cls, owner: PackedModule | SharedWeight, transposed: bool, is_derived: bool = False) -> WeightView:
+    def __new__(cls, owner: WeightOwner | SharedWeight, transposed: bool, is_derived: bool = False) -> WeightView:
+        _guard_storage()
         shared = owner if isinstance(owner, SharedWeight) else SharedWeight.of(owner)
-        rows, columns = (shared.layout.out_features, shared.layout.in_features)[:: -1 if transposed else 1]
+        rows, columns = shared.layout.out_features, shared.layout.in_features
+        if transposed:
+            rows, columns = columns, rows
         strides = (columns, 1) if transposed == shared.transposed else (1, rows)
         dtype, device = shared.dtype_source.dtype, shared.packed.device
         view = torch.Tensor._make_wrapper_subclass(cls, (rows, columns), strides, dtype=dtype, device=device)
@@ -44,7 +45,7 @@ class WeightView(torch.Tensor):
         return view
 
     @property
-    def owner(self) -> PackedModule:
+    def owner(self) -> WeightOwner:
         return self.shared.owner
 
     @property
@@ -136,7 +137,8 @@ class WeightView(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if len(args) > 1 and isinstance(view := args[1], cls) and view.dense is None and not isinstance(args[0], cls):
+        view = args[1] if len(args) > 1 else None
+        if isinstance(view, cls) and view.dense is None and not isinstance(args[0], cls):
             shared = view.shared
             if func is functional.linear and not view.transposed:
                 bias = args[2] if len(args) > 2 else kwargs.get("bias")
@@ -179,6 +181,9 @@ def _before_sharing_storage(target: torch.Tensor, source: torch.Tensor) -> bool:
         return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(target, source)
 
 
-# Only tensor subclasses have this dispatch key, and the operator never reaches their `__torch_dispatch__`.
-_LIBRARY = torch.library.Library("aten", "IMPL")
-_LIBRARY.impl("_has_compatible_shallow_copy_type", _before_sharing_storage, "PythonTLSSnapshot")
+@cache
+def _guard_storage() -> torch.library.Library:
+    """Only tensor subclasses have this dispatch key, and the operator never reaches their `__torch_dispatch__`."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_has_compatible_shallow_copy_type", _before_sharing_storage, "PythonTLSSnapshot")
+    return library  # the registration lasts as long as this does
