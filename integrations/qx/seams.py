@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from importlib.metadata import version
+from contextlib import contextmanager, suppress
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -31,6 +32,8 @@ def engine_seams(engine: str) -> Iterator[None]:
     except (ImportError, AttributeError) as error:
         if isinstance(error, ModuleNotFoundError) and error.name == engine:
             raise
+        from importlib.metadata import version  # slow to import
+
         raise SeamError(
             f"qx supports {engine} {SUPPORTED[engine]}, and cannot attach to {version(engine)}: {error}"
         ) from error
@@ -48,3 +51,39 @@ def wrap(owner: type | ModuleType, name: str, wrapper: Callable[..., Any]) -> No
         return wrapper(function, *args, **kwargs)
 
     setattr(owner, name, classmethod(wrapped) if isinstance(original, classmethod) else wrapped)
+
+
+class ImportWatcher:
+    """Calls back once a module has been imported. Until then, it is a finder in `sys.meta_path`."""
+
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self.name = name
+        self.callback = callback
+
+    def start(self) -> None:
+        if self.name in sys.modules:
+            self.callback()
+        elif self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def stop(self) -> None:
+        with suppress(ValueError):
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != self.name:
+            return None
+        later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later_finders)
+        spec: Any = next(filter(None, specs), None)
+        if spec is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_call(module: ModuleType) -> None:
+            execute(module)
+            self.stop()
+            self.callback()
+
+        spec.loader.exec_module = execute_and_call
+        return spec

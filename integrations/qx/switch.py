@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib import import_module
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+
+from qx.seams import ImportWatcher
 
 _enabled = False
 _paused = ContextVar("paused", default=False)
@@ -35,8 +33,9 @@ def enable() -> None:
     if _enabled:
         return
     _enabled = True
-    _after_import("transformers", _attach_to_transformers)
-    _after_import("sentence_transformers", _attach_to_sentence_transformers)
+    # A process that never imports them, such as a launcher, does not wait for torch.
+    ImportWatcher("transformers", _attach_to_transformers).start()
+    ImportWatcher("sentence_transformers", _attach_to_sentence_transformers).start()
 
 
 def is_enabled() -> bool:
@@ -60,36 +59,3 @@ def _attach_to_transformers() -> None:
 
 def _attach_to_sentence_transformers() -> None:
     import_module("qx.transformers.patches").install_for_sentence_transformers()
-
-
-def _after_import(name: str, callback: Callable[[], None]) -> None:
-    """A process that never imports the library, such as a launcher, does not wait for torch."""
-    if name in sys.modules:
-        callback()
-    else:
-        sys.meta_path.insert(0, _ImportWatcher(name, callback))
-
-
-class _ImportWatcher:
-    """A finder that calls back when one module has been imported."""
-
-    def __init__(self, name: str, callback: Callable[[], None]) -> None:
-        self.name = name
-        self.callback = callback
-
-    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self.name:
-            return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec: Any = next(filter(None, specs), None)
-        if spec is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_call(module: ModuleType) -> None:
-            execute(module)
-            sys.meta_path.remove(self)
-            self.callback()
-
-        spec.loader.exec_module = execute_and_call
-        return spec

@@ -50,7 +50,7 @@ class QxConfig(QuantizationConfigMixin):
         self.format, self.bits, self.group_size, self.exact = format, bits, group_size, bool(exact)
         self.source: dict[str, Any] = {}  # on a loaded model, the checkpoint's own `quantization_config`
         patches.install_for_auto_peft()
-        patches.install_for_sentence_transformers()
+        patches.sentence_watcher.start()
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from qx.seams import SeamError, engine_seams, wrap
+from qx.seams import ImportWatcher, SeamError, engine_seams, wrap
 
 
 class Patch(NamedTuple):
@@ -197,7 +197,7 @@ AUTO_PEFT = (
     ),
 )
 
-# When a QxConfig is made, if the program has imported sentence-transformers; and by `qx.enable()`.
+# Once the program has imported sentence-transformers, and has made a QxConfig or called `qx.enable()`.
 SENTENCE_TRANSFORMERS = (
     _patch(
         "sentences:open_gguf",
@@ -267,3 +267,7 @@ def install_for_sentence_transformers() -> None:
     model_class = getattr(sys.modules.get("sentence_transformers"), "SentenceTransformer", None)
     if hasattr(model_class, "_load_default_modules"):
         install(SENTENCE_TRANSFORMERS)
+
+
+# It watches only from the making of a QxConfig to the load that takes it. By that load it would be too late to patch.
+sentence_watcher = ImportWatcher("sentence_transformers", install_for_sentence_transformers)

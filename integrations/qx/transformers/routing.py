@@ -251,6 +251,7 @@ def _load(
         model, report = original(cls, None, *args, state_dict=load.state_dict, output_loading_info=True, **kwargs)
     finally:
         current_load.reset(token)
+        patches.sentence_watcher.stop()
     if source.adapter is not None:
         model.load_adapter(str(source.adapter), kwargs.get("adapter_name", "default"))
     return (model, report) if wants_report else model
