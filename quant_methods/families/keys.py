@@ -14,7 +14,8 @@ from quant_methods.families.spec import Config, File, Keys, without
 KEY_HEADS = "attention.head_count_kv"
 WINDOW = "attention.sliding_window"
 WINDOW_PATTERN = "attention.sliding_window_pattern"
-SOFTMAX, SIGMOID = 1, 2  # values of `expert_gating_func`
+INDEXER_TYPES = "attention.indexer.types"
+SOFTMAX, SIGMOID, ROOT_OF_SOFTPLUS = 1, 2, 4  # values of `expert_gating_func`
 
 
 @dataclass(frozen=True)
@@ -281,6 +282,11 @@ def all_but_every(period: int, layers: int) -> list[int]:
     return [int((index + 1) % period != 0) for index in range(layers)]
 
 
+def with_dense_count(config: Config) -> Config:
+    """For a config that only lists the kind of each layer's MLP."""
+    return config | {"first_k_dense_replace": config["mlp_layer_types"].count("dense")}
+
+
 def only_value(file: File, key: str, values: list[int], default: int) -> int:
     """The value that some layers share, as transformers has one for them all."""
     if len(set(values)) > 1:
@@ -343,6 +349,7 @@ VOCABULARY = Rule(
     lambda config: {"vocab_size": config["vocab_size"]},
 )
 WIDTH = Key("embedding_length", "hidden_size")
+HEAD_COUNT = Key("attention.head_count", "num_attention_heads")
 CONTEXT = Key("context_length", "max_position_embeddings")
 FEED_FORWARD = Key("feed_forward_length", "intermediate_size")
 RMS_EPSILON = Key("attention.layer_norm_rms_epsilon", "rms_norm_eps", float)
@@ -356,6 +363,11 @@ DECODER = (*SIZES, Heads(), FEED_FORWARD, RMS_EPSILON, SILU)
 ATTENTION_BIAS = Bias("attention_bias", "attn_q", "attn_k", "attn_v", "attn_qkv", "attn_output")
 MLP_BIAS = Bias("mlp_bias", "ffn_gate", "ffn_up", "ffn_down")
 ONE_WINDOW = Switch(WINDOW, "sliding_window")
+INDEXER_SIZES = (
+    Key("attention.indexer.head_count", "index_n_heads"),
+    Key("attention.indexer.key_length", "index_head_dim"),
+)
+INDEXER = (*INDEXER_SIZES, Key("attention.indexer.top_k", "index_topk"))
 
 EXPERTS = Rule(_read_experts, _write_experts)
 OPTIONAL_EXPERTS = Rule(_read_optional_experts, _write_experts)

@@ -112,27 +112,30 @@ def attention(
     output_bias: bool | None = None,
     output: str = "o_proj",
     query_copies: int = 1,
+    value_size: int = 0,
     stored_as: str = "",
     in_model: bool = False,
 ) -> Entries:
     """Query, key, value and output. Biases follow `attention_bias` unless they are given.
 
-    `query_copies` is 2 where each head's queries are followed by its gate. With `stored_as`, the one tensor of a file
-    that was converted with --fuse-qkv stays whole, under that name; `in_model` says that the model holds it so.
+    `query_copies` is 2 where each head's queries are followed by its gate. `value_size` is for values of another size
+    than keys. With `stored_as`, the one tensor of a file that was converted with --fuse-qkv stays whole, under that
+    name; `in_model` says that the model holds it so.
     """
     width, size = config["hidden_size"], head_size(config)
     queries, keys = config["num_attention_heads"] * size, key_head_count(config) * size
+    values, results = (count // size * (value_size or size) for count in (keys, queries))
     stated = bool(config.get("attention_bias"))
     bias = stated if bias is None else bias
     via = [Interleave(size)] if interleaved else []
     parts = [
         weight("attn_q", f"{module}.q_proj", (query_copies * queries, width), bias, via),
         weight("attn_k", f"{module}.k_proj", (keys, width), bias, via),
-        weight("attn_v", f"{module}.v_proj", (keys, width), bias),
+        weight("attn_v", f"{module}.v_proj", (values, width), bias),
     ]
     return [
         *fused(parts, "attn_qkv", stored_as and f"{module}.{stored_as}", in_model),
-        *weight("attn_output", f"{module}.{output}", (width, queries), stated if output_bias is None else output_bias),
+        *weight("attn_output", f"{module}.{output}", (width, results), stated if output_bias is None else output_bias),
     ]
 
 
@@ -187,6 +190,18 @@ def gate_up_mlp(config: Config) -> Entries:
     return [
         *weight("ffn_up", "mlp.gate_up_proj", (2 * inner, width)),
         *weight("ffn_down", "mlp.down_proj", (width, inner)),
+    ]
+
+
+def joint_mlp(
+    config: Config, module: str, inner: int, suffix: str = "", names: Sequence[str] = ("gate_up_proj", "down_proj")
+) -> Entries:
+    """An MLP whose gate and up are apart in the file, and one layer in the model."""
+    width = config["hidden_size"]
+    halves = [weight(f"ffn_{kind}{suffix}", "", (inner, width)) for kind in ("gate", "up")]
+    return [
+        *fused(halves, module=f"{module}.{names[0]}", in_model=True),
+        *weight(f"ffn_down{suffix}", f"{module}.{names[1]}", (width, inner)),
     ]
 
 

@@ -15,6 +15,7 @@ LONG_FACTORS = "rope_factors_long.weight"
 SHORT_FACTORS = "rope_factors_short.weight"
 LONGROPE = (LONG_FACTORS, SHORT_FACTORS)
 SCALING = "rope.scaling"
+LOCAL_ROTATED = "rope.dimension_count_swa"
 # The bands that Meta has published: Llama 3's, and Llama 4 Scout's, which has no blend.
 LLAMA3_BANDS = [
     {"low_freq_factor": 1.0, "high_freq_factor": high, "original_max_position_embeddings": 8192} for high in (4.0, 1.0)
@@ -46,7 +47,7 @@ class Rope:
 
     def write(self, config: Config) -> Keys:
         parameters = config["rope_parameters"].get("full_attention", config["rope_parameters"])
-        rotated = int(head_size(config) * parameters.get("partial_rotary_factor", 1))
+        rotated = rotated_channels(config, parameters)
         keys = {"rope.dimension_count": rotated, "rope.freq_base": float(parameters["rope_theta"])}
         return keys | self._write_scaling(parameters, rotated)
 
@@ -144,15 +145,22 @@ class LocalRope:
 
     default_base: float | None = None  # None: that of the full layers
     base_key: str = "rope.freq_base_swa"
+    partial: bool = False  # they too can rotate a part of each head: unless the file says, as much as the full layers
 
     def read(self, file: File, config: Config) -> Config:
         full = config["rope_parameters"]
         base = read_base(file, self.base_key, self.default_base or full["rope_theta"])
         local = {"rope_type": "default", "rope_theta": base}
+        if self.partial:
+            size = head_size(config)
+            rotated = file.integer(LOCAL_ROTATED, rotated_channels(config, full), maximum=size)
+            local["partial_rotary_factor"] = fraction(rotated, size)
         return {"rope_parameters": {"full_attention": full, "sliding_attention": local}}
 
     def write(self, config: Config) -> Keys:
-        return {"rope.freq_base_swa": float(config["rope_parameters"]["sliding_attention"]["rope_theta"])}
+        local = config["rope_parameters"]["sliding_attention"]
+        share = {LOCAL_ROTATED: rotated_channels(config, local)} if self.partial else {}
+        return {"rope.freq_base_swa": float(local["rope_theta"]), **share}
 
 
 @dataclass(frozen=True)
@@ -198,6 +206,20 @@ def read_base(file: File, key: str, default: float) -> float:
 
 def read_original_context(file: File, context: int) -> int:
     return file.integer(f"{SCALING}.original_context_length", context, minimum=0) or context
+
+
+def rotated_channels(config: Config, parameters: Config) -> int:
+    """How many of each head's channels these `rope_parameters` rotate."""
+    return int(head_size(config) * parameters.get("partial_rotary_factor", 1))
+
+
+def with_exact_shares(config: Config) -> Config:
+    """A config with rotary settings for each kind of layer, whose shares, such as 0.334, are as a file gives them."""
+    exact = {
+        kind: rope | {"partial_rotary_factor": fraction(rotated_channels(config, rope), head_size(config))}
+        for kind, rope in config["rope_parameters"].items()
+    }
+    return config | {"rope_parameters": exact}
 
 
 def fraction(part: int, whole: int) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from quant_methods.families.transforms import RowOrder, Transform, ValueTransform
+from quant_methods.families.transforms import Indices, RowOrder, Transform, ValueTransform
 
 Config = dict[str, Any]  # as in config.json
 Keys = dict[str, Any]  # GGUF metadata, without the architecture's name. A name ending in .weight is a vector of floats.
@@ -33,7 +33,7 @@ class File(Protocol):
     def integers(self, key: str, length: int) -> list[int]: ...
     def floats(self, key: str) -> list[float]: ...
     def is_array(self, key: str) -> bool: ...
-    def per_layer(self, key: str, default: int | None = None) -> list[int]: ...
+    def per_layer(self, key: str, default: int | None = None, *, may_be_longer: bool = False) -> list[int]: ...
     def has_tensor(self, name: str) -> bool: ...
     def first_block_with(self, name: str) -> int | None: ...
     def shape(self, name: str) -> Shape: ...
@@ -56,6 +56,7 @@ class Tensor:
     shape: Shape  # in the file, slowest axis first
     via: Sequence[Transform] = ()  # in the order of reading
     optional: bool = False
+    expands: bool = False  # llama-quantize packs it, but the model holds a bare parameter, which must be dense
 
     @property
     def is_stack(self) -> bool:
@@ -65,7 +66,13 @@ class Tensor:
     def can_be_packed(self) -> bool:
         """Whether it is the weight of a module, or a part of one, and its values stay as they are."""
         is_matrix = len(self.shape) == 2 + self.is_stack and (self.name or self.gguf).endswith(".weight")
-        return is_matrix and not any(isinstance(transform, ValueTransform) for transform in self.via)
+        return (
+            is_matrix and not self.expands and not any(isinstance(transform, ValueTransform) for transform in self.via)
+        )
+
+    @property
+    def holds_integers(self) -> bool:
+        return any(isinstance(transform, Indices) for transform in self.via)
 
     def within(self, block: str, layer: str) -> Tensor:
         return replace(self, gguf=block + self.gguf, name=self.name and layer + self.name)
@@ -142,6 +149,9 @@ class Family:
     if_file: Callable[[File], bool] | None = None
     if_config: Callable[[Config], bool] | None = None
     unused: tuple[str, ...] = ()  # how the names of keys and tensors start that change no result
+    # Parameters of one number each, which the file keeps in a key with an item for each layer: by the whole name of
+    # the key, their name with `{}` for the layer, and their shape.
+    in_keys: dict[str, tuple[str, Shape]] = field(default_factory=dict)
     ignores_lora: tuple[str, ...] = ()  # stems of the matrices that llama.cpp multiplies without adapters
     # Turns a config from transformers, under the common names, into the equivalent one that reading would give.
     # It may be applied to its own result.

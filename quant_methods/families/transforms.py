@@ -114,6 +114,21 @@ class NegExp(ValueTransform):
 
 
 @dataclass(frozen=True)
+class Indices(ValueTransform):
+    """Integers that each pick one of `count` things."""
+
+    count: int
+
+    def from_gguf(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.min() < 0 or tensor.max() >= self.count:
+            raise ValueError(f"holds an index outside 0 to {self.count - 1}")
+        return tensor
+
+    def to_gguf(self, tensor: torch.Tensor, stored_shape: tuple[int, ...]) -> torch.Tensor:
+        return self.from_gguf(tensor)
+
+
+@dataclass(frozen=True)
 class Reshape(ValueTransform):
     shape: tuple[int, ...]  # in transformers
 

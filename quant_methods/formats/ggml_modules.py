@@ -23,7 +23,7 @@ import numpy as np
 
 from quant_methods.checkpoint.contents import HEAD_KEYS, HEAD_VALUES, INPUT_ORDER, ROW_RUNS
 from quant_methods.checkpoint.gguf.views import join_heads
-from quant_methods.checkpoint.tensors import FLOAT_DTYPES, MemoryTensor, as_bits, from_bits
+from quant_methods.checkpoint.tensors import FLOAT_DTYPES, MemoryTensor, StoredTensor, as_bits, from_bits
 from quant_methods.errors import CheckpointError
 from quant_methods.formats.ggml import TYPES, GgmlWeight
 from quant_methods.formats.reader import Arrays, Blocks, Reader, Tensors
@@ -132,17 +132,20 @@ class LatentHeadsWeight(Reader):
         return {}
 
     def _floats(self, kind: str) -> torch.Tensor:
-        import torch
-
-        from quant_methods.kernels import ops
-
         type_name = self.types[kind]
         stored = self.tensor(f"{kind}.{type_name}")
-        if type_name in FLOAT_DTYPES:
-            return stored.read().float()
-        rows = MemoryTensor.of(stored.name, stored.read().view(math.prod(stored.shape[:2]), -1))
-        weight = GgmlWeight(self.name, {self.key(type_name): rows}, type_name).load()
-        return ops.dequantize(weight.data, weight.layout, torch.float32).unflatten(0, stored.shape[:2])
+        return stored.read().float() if type_name in FLOAT_DTYPES else block_values(stored, type_name)
+
+
+def block_values(blocks: StoredTensor, type_name: str) -> torch.Tensor:
+    """A tensor whose last axis holds blocks of this type, in float32."""
+    import torch
+
+    from quant_methods.kernels import ops
+
+    rows = MemoryTensor.of(blocks.name, blocks.read().view(math.prod(blocks.shape[:-1]), -1))
+    weight = GgmlWeight(blocks.name, {f"{blocks.name}.{type_name}": rows}, type_name).load()
+    return ops.dequantize(weight.data, weight.layout, torch.float32).unflatten(0, blocks.shape[:-1])
 
 
 def read_modules(tensors: Tensors) -> Iterator[StoredWeight]:

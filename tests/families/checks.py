@@ -112,7 +112,9 @@ def check_training(sample, folder):
         if isinstance(module, torch.nn.Linear | Conv1D) and module is not head
     ]
     # PEFT refuses Mamba's `out_proj`, and some models multiply by a router's or `dt_proj`'s weight themselves.
-    names = [name for name in names if not name.endswith(("mamba.out_proj", "mixer.out_proj", "dt_proj", "router"))]
+    # Nor can it adapt DeepSeek-V4's grouped `o_a_proj`.
+    left_out = ("mamba.out_proj", "mixer.out_proj", "dt_proj", "router", "o_a_proj")
+    names = [name for name in names if not name.endswith(left_out)]
     model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=names)).eval()
     optimizer = torch.optim.Adam([parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-4)
     before = sample.run(model).square().mean()

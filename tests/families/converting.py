@@ -20,6 +20,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
 from benchmarks import llama_cpp
+from tests.families import published
 
 TOKENS = ["<pad>", "<s>", "</s>", "ab", *sorted(ByteLevel.alphabet())]
 VOCABULARY = 288
@@ -41,6 +42,8 @@ class Case:
     keys: dict = field(default_factory=dict)  # set in the file, without the architecture's name. None drops one.
     unchanged: dict = field(default_factory=dict)  # the file's names for tensors that it takes as they are, by ending
     extra: dict = field(default_factory=dict)  # the shapes of the checkpoint's tensors that the model does not use
+    layout: str = ""  # the function of `published` that the checkpoint goes through
+    mxfp4_experts: bool = False  # the converter takes them in no other form
 
     @property
     def is_packed(self):
@@ -51,7 +54,8 @@ class Case:
 
 
 def sample_folder(name, case):
-    recipe = f"{case}{transformers.__version__}{llama_cpp.VERSION}{Path(__file__).read_text()}"
+    code = Path(__file__).read_text() + (Path(published.__file__).read_text() if case.layout else "")
+    recipe = f"{case}{transformers.__version__}{llama_cpp.VERSION}{code}"
     key = hashlib.sha256(recipe.encode()).hexdigest()[:12]
     return llama_cpp.cached(f"converted/{name}-{key}", lambda folder: _make(case, folder))
 
@@ -72,10 +76,14 @@ def random_matrix(shape, type="q8_0"):
 
 
 @torch.no_grad()
-def randomize(model, type="q8_0", damped=()):
+def randomize(model, type="q8_0", damped=(), mxfp4_experts=False):
     """Norms, biases and stored buffers move too, so that each affects the output."""
     for name, tensor in model.state_dict().items():
-        if tensor.ndim > 1:
+        if name.endswith("tid2eid"):  # DeepSeek-V4's experts for each token
+            tensor.copy_(torch.rand(len(tensor), model.config.n_routed_experts).argsort()[:, : tensor.shape[1]])
+        elif mxfp4_experts and ".experts." in name:
+            tensor.copy_(published.MXFP4[torch.randint(len(published.MXFP4), tensor.shape)])
+        elif tensor.ndim > 1:
             tensor.copy_(random_matrix(tensor.shape, type))
         elif tensor.ndim:
             tensor += torch.randn_like(tensor) / 4
@@ -169,9 +177,8 @@ def _make(case, folder):
     model_class = getattr(transformers, case.model_class)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        model = randomize(
-            model_class._from_config(dense_config(case), attn_implementation="eager"), case.type, case.damped
-        )
+        model = model_class._from_config(dense_config(case), attn_implementation="eager")
+        randomize(model, case.type, case.damped, case.mxfp4_experts)
         extra = {name: random_matrix(shape) if shape[1:] else torch.rand(shape) for name, shape in case.extra.items()}
         inputs = {"input_ids": torch.randint(3, len(TOKENS), (1, POSITIONS))}
         if case.auto_class == "AutoModelForSeq2SeqLM":
@@ -185,7 +192,8 @@ def _make(case, folder):
 
     source = folder.with_name("dense")  # in the cache's scratch folder
     model.save_pretrained(source)
-    save_file(load_file(source / "model.safetensors") | extra, source / "model.safetensors")
+    tensors = load_file(source / "model.safetensors") | extra
+    save_file(getattr(published, case.layout)(tensors) if case.layout else tensors, source / "model.safetensors")
     shutil.copy(source / "config.json", folder / "expected")
     tokens = {"model": {"type": "WordPiece", "vocab": list(range(VOCABULARY))}, "added_tokens": []}
     (source / "tokenizer.json").write_text(json.dumps(tokens))  # some converters count its tokens, or ask its kind

@@ -1,7 +1,9 @@
 """Every family, on files that llama.cpp's converter makes from random dense models."""
 
 import pytest
+import torch
 
+from benchmarks import llama_cpp
 from quant_methods.checkpoint import open_checkpoint
 from quant_methods.checkpoint.gguf import read_header
 from tests.corpus import relative_error
@@ -47,6 +49,16 @@ def test_a_class_that_stands_in_for_another_computes_what_llama_cpp_does(name):
 @pytest.mark.parametrize("sample", PACKED, indirect=True)
 def test_it_stays_packed(sample):
     checks.check_stays_packed(sample)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("sample", CASES, indirect=True)
+@torch.no_grad()
+def test_whatever_llama_quantize_packs_is_read(sample, tmp_path):
+    """It packs more tensors than the converter does, and mixes types. It also expands them again, as the reference."""
+    mixed = llama_cpp.quantize(sample.file, tmp_path / "mixed.gguf", "Q4_K_M", "--allow-requantize")
+    expanded = llama_cpp.quantize(mixed, tmp_path / "expanded.gguf", "F32", "--allow-requantize")
+    assert sample.error(sample.load(mixed), sample.run(sample.load(expanded))) < 1e-4
 
 
 @pytest.mark.models

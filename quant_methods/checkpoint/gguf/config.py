@@ -86,13 +86,18 @@ class GgufFile:
 
     def floats(self, key: str) -> list[float]:
         """A number for each layer."""
-        return self.metadata.numbers(self._key(key), self.layers).tolist()
+        return self.metadata.numbers(self._key(key), self._array_length(key)).tolist()[: self.layers]
 
-    def per_layer(self, key: str, default: int | None = None) -> list[int]:
+    def per_layer(self, key: str, default: int | None = None, *, may_be_longer: bool = False) -> list[int]:
         if not self.is_array(key):
             return [self.integer(key, default, minimum=0)] * self.layers
-        covers_layers = len(self.metadata[self._key(key)]) == self.layers
-        return self.integers(key, self.layers if covers_layers else self.blocks)[: self.layers]
+        length = max(len(self.metadata[self._key(key)]), self.layers) if may_be_longer else self._array_length(key)
+        return self.integers(key, length)[: self.layers]
+
+    def _array_length(self, key: str) -> int:
+        """An array may leave out the blocks that predict further tokens."""
+        covers_layers = self.is_array(key) and len(self.metadata[self._key(key)]) == self.layers
+        return self.layers if covers_layers else self.blocks
 
     def has_tensor(self, name: str) -> bool:
         return name in self.header.tensors

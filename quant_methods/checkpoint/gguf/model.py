@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from quant_methods.checkpoint.contents import QX_FORMAT, Checkpoint
 from quant_methods.checkpoint.gguf.config import GgufFile, read_architecture, read_config
+from quant_methods.checkpoint.gguf.key_parameters import read_key_parameters
 from quant_methods.checkpoint.gguf.mmproj import open_mmproj_header
 from quant_methods.checkpoint.gguf.parts import open_header
 from quant_methods.checkpoint.gguf.projector import read_tower, with_tower
@@ -18,6 +19,7 @@ def open_gguf(location: Location, file_name: str, mmproj_file: str | None = None
     file = GgufFile(header, read_architecture(header))
     family, config = read_config(file)
     tensors = read_tensors(file, family.tensors(config), family.unused, family.model_class)
+    tensors |= read_key_parameters(file, family)
     config |= special_token_ids(header.metadata, config["vocab_size"])
     generation = generation_config(header.metadata, config["vocab_size"])
     if "decoder_start_token_id" in config:

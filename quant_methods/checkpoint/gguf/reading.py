@@ -91,6 +91,11 @@ def _checked(file: GgufFile, name: str, shape: Shape) -> TensorInfo:
 def _values(file: GgufFile, name: str, shape: Shape, entry: Tensor) -> list[Typed]:
     """The tensor, or each expert's matrix of a stack."""
     info = _checked(file, name, shape)
+    if (info.type_name == "int32") != entry.holds_integers:
+        wanted = "integers" if entry.holds_integers else "floats"
+        raise CheckpointError(f"{info.path}: {info.name} is {info.type_name}, but this tensor must hold {wanted}")
+    if info.is_packed and entry.expands and not _sidecars(file, name):
+        return [Typed("float32", views.expanded(info.stored(), info.type_name, shape))]
     if info.is_packed and not entry.can_be_packed:
         raise CheckpointError(f"{info.path}: {info.name} is {info.type_name.upper()}, but this tensor must be dense")
     stored, count = info.stored(), shape[0] if entry.is_stack else 1
@@ -160,6 +165,8 @@ def _read_fused(file: GgufFile, entry: Fused) -> Named:
 def _read_latent_heads(file: GgufFile, entry: LatentHeads) -> Named:
     keys, values = (_checked(file, half.gguf, half.shape) for half in (entry.keys, entry.values))
     for half in keys, values:
+        if half.type_name == "int32":
+            raise file.fault(f"{half.name} is int32, but this tensor must hold floats")
         if _sidecars(file, half.name):
             raise file.fault(f"{half.name} has a scale of its own, which qx does not apply to latent attention")
     if keys.is_packed or values.is_packed:

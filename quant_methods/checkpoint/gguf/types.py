@@ -9,7 +9,7 @@ class BlockType(NamedTuple):
     nbytes: int  # of a block
 
 
-DENSE_TYPES = {0: "float32", 1: "float16", 30: "bfloat16"}
+DENSE_TYPES = {0: "float32", 1: "float16", 26: "int32", 30: "bfloat16"}
 
 BLOCK_TYPES = {
     2: BlockType("q4_0", 32, 18),

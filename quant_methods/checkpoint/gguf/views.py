@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, NamedTuple
 
-from quant_methods.checkpoint.tensors import FLOAT_DTYPES, DerivedTensor, FileTensor, StoredTensor
+from quant_methods.checkpoint.tensors import ITEM_SIZES, DerivedTensor, FileTensor, StoredTensor
 from quant_methods.errors import CheckpointError
 from quant_methods.families.transforms import RowOrder
 
@@ -23,16 +23,16 @@ MAX_OVERREAD = 4  # rows read for each one wanted, where that makes many reads o
 
 
 class Typed(NamedTuple):
-    """A tensor of floats, or of ggml's blocks as bytes."""
+    """A tensor of numbers, or of ggml's blocks as bytes."""
 
-    type: str  # a float dtype, or the name of a block type
+    type: str  # a dtype, or the name of a block type
     tensor: StoredTensor
     input_order: tuple[int, ...] | None = None  # column c of a packed matrix takes the input input_order[c]
     sidecars: tuple[tuple[str, StoredTensor], ...] = ()  # the scales of a whole FP8 or NVFP4 matrix, by suffix
 
     @property
     def is_packed(self) -> bool:
-        return self.type not in FLOAT_DTYPES
+        return self.type not in ITEM_SIZES
 
     @property
     def rows(self) -> int:
@@ -110,6 +110,11 @@ def as_float32(tensor: StoredTensor) -> StoredTensor:
     return DerivedTensor(tensor.name, "float32", tensor.shape, partial(_read_float32, tensor))
 
 
+def expanded(blocks: StoredTensor, type_name: str, shape: tuple[int, ...]) -> StoredTensor:
+    """The values of a packed tensor."""
+    return DerivedTensor(blocks.name, "float32", shape, partial(_read_expanded, blocks, type_name))
+
+
 def joined_heads(keys: StoredTensor, values: StoredTensor) -> StoredTensor:
     """Latent attention's matrix, from dense [heads, rank, key size] and [heads, value size, rank]."""
     heads, rank, key_size = keys.shape
@@ -135,6 +140,12 @@ def _read_zeros(shape: tuple[int, ...], rows: slice) -> torch.Tensor:
     import torch
 
     return torch.zeros(shape, dtype=torch.float16, device="cpu")[rows]
+
+
+def _read_expanded(blocks: StoredTensor, type_name: str, rows: slice) -> torch.Tensor:
+    from quant_methods.formats.ggml_modules import block_values  # which imports this package
+
+    return block_values(blocks, type_name)[rows]
 
 
 def _read_run(tensor: StoredTensor, run: range, rows: slice) -> torch.Tensor:

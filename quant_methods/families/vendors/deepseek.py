@@ -8,12 +8,12 @@ from quant_methods.families.rope import Rope
 from quant_methods.families.spec import Config, Entries, Family, File, Keys, LatentHeads, Tensor, Unused
 
 
-def _read_heads(file: File, config: Config) -> Config:
+def read_latent_sizes(file: File, config: Config) -> Config:
     """New files describe the compressed cache as one head, and have the true sizes under `_mla`."""
     splits = file.has_key("attention.key_length_mla")
     suffix = "_mla" if splits else ""
     rotated = file.integer("rope.dimension_count")
-    found = {
+    return {
         "num_key_value_heads": config["num_attention_heads"],
         "head_dim": rotated,
         "qk_rope_head_dim": rotated,
@@ -22,12 +22,16 @@ def _read_heads(file: File, config: Config) -> Config:
         "q_lora_rank": file.integer("attention.q_lora_rank", 0, minimum=0) or None,
         "gguf_splits_kv_b": splits,
     }
-    for key, value in _write_heads(config | found).items():
+
+
+def _read_heads(file: File, config: Config) -> Config:
+    found = read_latent_sizes(file, config)
+    for key, value in write_latent_sizes(config | found).items():
         Required(key, value).read(file, config)
     return found
 
 
-def _write_heads(config: Config) -> Keys:
+def write_latent_sizes(config: Config) -> Keys:
     rank, rotated = config["kv_lora_rank"], config["qk_rope_head_dim"]
     sizes = {
         "attention.key_length": config["qk_nope_head_dim"] + rotated,
@@ -41,9 +45,9 @@ def _write_heads(config: Config) -> Keys:
 
 
 LATENT_ATTENTION = (
-    Key("attention.head_count", "num_attention_heads"),
+    keys.HEAD_COUNT,
     Key("attention.kv_lora_rank", "kv_lora_rank"),
-    Rule(_read_heads, _write_heads),
+    Rule(_read_heads, write_latent_sizes),
     Rope(mscale_unit=0.1),
 )
 UNADAPTED = ("attn_q", "attn_q_a", "attn_q_b", "attn_kv_a_mqa", "attn_kv_b", "output")
@@ -93,8 +97,7 @@ def _v2_layer(config: Config, index: int) -> Entries:
 
 
 def _as_v3(config: Config) -> Config:
-    dense = config["mlp_layer_types"].count("dense")
-    return config | {"first_k_dense_replace": dense, "head_dim": config["qk_rope_head_dim"]}
+    return keys.with_dense_count(config) | {"head_dim": config["qk_rope_head_dim"]}
 
 
 DEEPSEEK_V3 = Family(

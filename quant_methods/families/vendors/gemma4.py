@@ -184,7 +184,7 @@ GEMMA4 = Family(
     "Gemma4ForCausalLM",
     keys=[
         *(*keys.SIZES, keys.RMS_EPSILON, GELU, SOFT_CAP, keys.SlidingLayers(6)),
-        Key("attention.head_count", "num_attention_heads"),
+        keys.HEAD_COUNT,
         Key("attention.shared_kv_layers", "num_kv_shared_layers", default=0, minimum=0),
         Key("embedding_length_per_layer_input", "hidden_size_per_layer_input", default=0, minimum=0),
         Rule(_read_attention, _write_attention),

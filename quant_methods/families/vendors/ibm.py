@@ -31,13 +31,8 @@ def granite_mixture(config: Config) -> Entries:
 
 def shared_mlp(config: Config) -> Entries:
     """It is filed as a shared expert if there are experts, and else as the plain MLP."""
-    width, inner = config["hidden_size"], config["shared_intermediate_size"]
-    suffix = "_shexp" if config.get("num_experts") else ""
-    halves = [parts.weight(f"ffn_{kind}{suffix}", "", (inner, width)) for kind in ("gate", "up")]
-    return [
-        *parts.fused(halves, module="shared_mlp.input_linear", in_model=True),
-        *parts.weight(f"ffn_down{suffix}", "shared_mlp.output_linear", (width, inner)),
-    ]
+    inner, suffix = config["shared_intermediate_size"], "_shexp" if config.get("num_experts") else ""
+    return parts.joint_mlp(config, "shared_mlp", inner, suffix, ("input_linear", "output_linear"))
 
 
 def _moe_layer(config: Config, index: int) -> Entries:

@@ -5,11 +5,9 @@ from __future__ import annotations
 from array import array
 
 from quant_methods.families import keys, parts
-from quant_methods.families.keys import Key, Rule
+from quant_methods.families.keys import INDEXER_TYPES, Key, Rule
 from quant_methods.families.spec import Config, Entries, File, Keys, Tensor, Unused
 from quant_methods.families.vendors.deepseek import DEEPSEEK, DEEPSEEK_V3, UNADAPTED, latent_attention
-
-INDEXER_TYPES = "attention.indexer.types"
 
 
 def _indexer(config: Config) -> list[Tensor]:
@@ -52,9 +50,7 @@ DEEPSEEK_V32 = DEEPSEEK_V3.derive(
     "DeepseekV32ForCausalLM",
     keys=[
         *(*DEEPSEEK, *keys.BIASED_ROUTER, keys.MLP_KINDS, Key("attention.q_lora_rank", "q_lora_rank")),
-        Key("attention.indexer.head_count", "index_n_heads"),
-        Key("attention.indexer.key_length", "index_head_dim"),
-        Key("attention.indexer.top_k", "index_topk"),
+        *keys.INDEXER,
     ],
     tensors=parts.Decoder(_layer),
     ignores_lora=(*UNADAPTED, "indexer.attn_q_b", "indexer.attn_k", "indexer.proj"),

@@ -48,6 +48,7 @@ HEAD, EMBEDDING = "output.weight", "token_embd.weight"
 # llama.cpp's converter writes the first in float32, and llama-quantize leaves both as they come.
 _FLOAT32 = re.compile(r"(_norm|ffn_gate_inp(_shexp)?|position_embd|token_types|shortconv\.conv)\.weight$|ssm_conv1d")
 _UNQUANTIZED = re.compile(r"altup|laurel|per_layer_model_proj|attn_rel_b\.weight|\.rel_pos|\.patch_(embd|merger)")
+_BARE = re.compile(r"(hc_(attn_|ffn_)?fn|compressor_ape)\.weight$")  # small, and dense in transformers in any case
 _VALUES = re.compile(r"attn_(v|qkv|qkv_gate|kv_b)\.weight")
 
 
@@ -67,7 +68,9 @@ def tensor_types(
     types = {}
     for name in sorted(shapes, key=_file_order):
         shape = shapes[name]
-        if len(shape) < 2 or not name.endswith(".weight") or _FLOAT32.search(name):
+        if name.endswith("tid2eid.weight"):  # DeepSeek-V4's experts for each token
+            types[name] = "int32"
+        elif len(shape) < 2 or not name.endswith(".weight") or _FLOAT32.search(name) or _BARE.search(name):
             types[name] = "float32"
         elif usual not in BLOCK_SIZES:
             types[name] = usual

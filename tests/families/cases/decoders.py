@@ -178,6 +178,7 @@ CASES = {
     "command-r": Case("CohereForCausalLM", GROUPED | rope() | {"layer_norm_eps": 1e-3}),
     "command-r-plus": Case("CohereForCausalLM", GROUPED | {"use_qk_norm": True, "logit_scale": 0.8}),
     "olmo": Case("OlmoForCausalLM", GROUPED | rope() | {"clip_qkv": 1.5}),
+    "apertus": Case("ApertusForCausalLM", LLAMA | LLAMA3_ROPE, "Q4_0", damped=("up_proj.weight",)),
     "arcee": Case("ArceeForCausalLM", WIDE_HEADS | yarn()),
     "jais2": Case("Jais2ForCausalLM", SIZES | rope() | {"num_key_value_heads": 4, "layer_norm_eps": 1e-3}),
     "chatglm": Case("GlmForCausalLM", GROUPED | {"head_dim": 16, "rms_norm_eps": 1e-5}, flags=("fuse_qkv",)),

@@ -1,11 +1,13 @@
 """Language models with recurrent layers or convolutions."""
 
+from quant_methods.families.spec import without
 from tests.families.cases.sizes import (
     BIASED_EXPERTS,
     EXPERTS,
     FULL,
     GRANITE,
     GROUPED,
+    LATENT,
     LINEAR,
     LLAMA,
     LOCAL_EXPERTS,
@@ -77,6 +79,19 @@ CASES = {
     "qwen35moe-fused": QWEN35_MOE.but(TIED, flags=("no_mtp", "fuse_qkv", "fuse_gate_up_exps"), keys=ONLY_INTERVAL),
     "qwen3next": QWEN3_NEXT.but(delta_rule(2, 6, 16, 32)),
     "qwen3next-whole-input": QWEN3_NEXT.but(keys=ONLY_INTERVAL, unchanged={"in_proj_qkvz.weight": "ssm_in.weight"}),
+    "kimi-linear": Case(
+        "KimiLinearForCausalLM",
+        without(LATENT, "rope_parameters")
+        | {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "q_lora_rank": None}
+        | layers(LINEAR, FULL, LINEAR)
+        | {"linear_num_heads": 4, "linear_head_dim": 32, "linear_conv_kernel_dim": 3},
+        "Q8_0",
+        published={
+            "linear_attn_config": {"full_attn_layers": [2], "short_conv_kernel_size": 3, "head_dim": 32},
+            **{"first_k_dense_replace": 1, "moe_router_activation_func": "sigmoid", "rope_theta": 1e4, "head_dim": 16},
+        },
+        layout="kimi_linear",
+    ),
     "granitehybrid": Case(
         "GraniteMoeHybridForCausalLM",
         GRANITE4 | LOCAL_EXPERTS | layers(LINEAR, FULL) | {"position_embedding_type": "nope"},

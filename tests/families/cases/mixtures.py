@@ -6,6 +6,7 @@ from tests.families.cases.sizes import (
     FULL,
     GRANITE,
     GROUPED,
+    HEADS,
     LATENT,
     LLAMA,
     LOCAL_EXPERTS,
@@ -75,6 +76,58 @@ MISTRAL4 = Case(
     auto_class="Mistral4ForCausalLM",
     published={"architectures": ["Mistral3ForConditionalGeneration"]},
 )
+MIMO2_ROPE = {
+    kind: rope(theta=base, partial_rotary_factor=0.334)["rope_parameters"]
+    for kind, base in ((FULL, 500), (SLIDING, 90))
+}
+MIMO2 = Case(
+    "MiMoV2FlashForCausalLM",
+    UNROTATED
+    | layers(FULL, SLIDING, SLIDING)
+    | {"head_dim": 48, "v_head_dim": 32, "num_key_value_heads": 1, "sliding_window": 6, "rope_parameters": MIMO2_ROPE}
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    flags=("no_mtp",),
+    published={
+        **{"swa_head_dim": 48, "swa_v_head_dim": 32, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 2},
+        **{"topk_method": "noaux_tc", "hybrid_layer_pattern": [0, 1, 1], "layernorm_epsilon": 1e-3, **SIGMOID},
+        "rope_parameters": MIMO2_ROPE | {"partial_rotary_factor": 0.334},
+    },
+)
+MINIMAX_M3 = Case(
+    "MiniMaxM3VLForCausalLM",
+    WIDE_HEADS
+    | LOCAL_EXPERTS
+    | rope(partial_rotary_factor=0.5)
+    | layers(FULL, "indexed_attention", "indexed_attention")
+    | {"mlp_layer_types": ["dense", "sparse", "sparse"], "rotary_dim": 16}
+    | {"intermediate_size": 32, "shared_intermediate_size": 32, "dense_intermediate_size": 96}
+    | {"index_n_heads": 2, "index_head_dim": 32, "index_block_size": 4, "index_topk_blocks": 3},
+    "Q8_0",
+    published={
+        **{"architectures": ["MiniMaxM3SparseForCausalLM"], "n_shared_experts": 1, "moe_layer_freq": [0, 1, 1]},
+        **SIGMOID,
+        "sparse_attention_config": {
+            **{"sparse_num_index_heads": 2, "sparse_index_dim": 32, "sparse_topk_blocks": 3, "sparse_block_size": 4},
+            **{"sparse_local_block": 1, "sparse_attention_freq": [0, 1, 1]},
+        },
+    },
+    layout="minimax_m3",
+)
+V4_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 8}
+DEEPSEEK_V4 = Case(
+    "DeepseekV4ForCausalLM",
+    HEADS
+    | layers(SLIDING, "compressed_sparse_attention", "heavily_compressed_attention")
+    | {"mlp_layer_types": ["hash_moe", "moe", "moe"], "max_position_embeddings": 256, "rms_norm_eps": 1e-3}
+    | {"head_dim": 128, "partial_rotary_factor": 0.5, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32}
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "swiglu_limit": 1.5}
+    | {"index_n_heads": 8, "index_head_dim": 128, "index_topk": 3, "sliding_window": 6, "hc_sinkhorn_iters": 5}
+    | {"rope_theta": 500.0, "compress_rope_theta": 3000.0, "rope_parameters": V4_YARN},
+    "Q8_0",
+    published={"rope_parameters": V4_YARN, "num_hash_layers": 1, "compress_ratios": [0, 4, 128, 0]},
+    layout="deepseek_v4",
+    mxfp4_experts=True,
+)
 
 CASES = {
     "llama-mixtral": Case("MixtralForCausalLM", LLAMA | LOCAL_EXPERTS),
@@ -112,6 +165,9 @@ CASES = {
         WIDE_HEADS | LOCAL_EXPERTS | rope(partial_rotary_factor=0.5),
         published=SIGMOID | {"rotary_dim": 16},
     ),
+    "minimax-m3": MINIMAX_M3,
+    "mimo2": MIMO2,
+    "deepseek4": DEEPSEEK_V4,
     "deepseek32": Case("DeepseekV32ForCausalLM", INDEXED | yarn(mscale=1.0, mscale_all_dim=1.0), published=SIGMOID),
     "glm-dsa": Case(
         "GlmMoeDsaForCausalLM", INDEXED | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}, "Q8_0"

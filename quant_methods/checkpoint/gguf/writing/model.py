@@ -10,6 +10,7 @@ from pathlib import Path
 from quant_methods.checkpoint.contents import Checkpoint
 from quant_methods.checkpoint.gguf.config import GgufFile, read_config
 from quant_methods.checkpoint.gguf.header import Header
+from quant_methods.checkpoint.gguf.key_parameters import take_key_parameters
 from quant_methods.checkpoint.gguf.metadata import Metadata
 from quant_methods.checkpoint.gguf.reading import read_tensors
 from quant_methods.checkpoint.gguf.writing.container import Outgoing, write_container
@@ -68,7 +69,9 @@ def plan_gguf(checkpoint: Checkpoint, location: Location | None = None, like: Co
         metadata, vectors = model_metadata(family, config)
     except KeyError as error:
         raise CheckpointError(f"config.json lacks {error}, which a GGUF file needs") from None
-    plan = Plan(metadata, plan_tensors(checkpoint.tensors, entries, like), vectors)
+    tensors = dict(checkpoint.tensors)
+    metadata |= take_key_parameters(tensors, family, config["num_hidden_layers"])
+    plan = Plan(metadata, plan_tensors(tensors, entries, like), vectors)
 
     file = _PlannedFile(plan, Path("the GGUF file"))
     family, reread = read_config(file)

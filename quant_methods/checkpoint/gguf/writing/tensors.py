@@ -14,7 +14,7 @@ from quant_methods.checkpoint.gguf.writing.planned import TYPE_NUMBERS, Planned
 from quant_methods.checkpoint.tensors import StoredTensor, transposed
 from quant_methods.errors import CheckpointError
 from quant_methods.families.spec import Entries, Entry, Fused, LatentHeads, Shape, Tensor
-from quant_methods.families.transforms import Columns, Conv1D, RowOrder, Transform, ValueTransform
+from quant_methods.families.transforms import Columns, Conv1D, Indices, RowOrder, Transform, ValueTransform
 
 if TYPE_CHECKING:
     import torch
@@ -38,7 +38,7 @@ class Unwritten:
         """A tensor as runs of rows: one, unless they differ in type, and none if it is absent."""
         if name in self.tensors:
             tensor = self.tensors.pop(name)
-            if tensor.dtype not in TYPE_NUMBERS:
+            if tensor.dtype not in (*TYPE_NUMBERS, "int64"):  # indices, which are narrowed
                 raise CheckpointError(f"{tensor} has a type that GGUF lacks")
             return [Typed(tensor.dtype, tensor)]
         if not name.endswith(".weight"):
@@ -187,7 +187,8 @@ def _to_gguf(value: Typed, transforms: Sequence[Transform], stored: Shape) -> Ty
                 file_order = tuple(columns)
         elif isinstance(transform, ValueTransform):
             change = partial(transform.to_gguf, stored_shape=shape)
-            value = value.with_tensor(views.changed(value.tensor, change, shape, "float32"))
+            dtype = "int32" if isinstance(transform, Indices) else "float32"
+            value = value.with_tensor(views.changed(value.tensor, change, shape, dtype))
     if value.input_order != file_order:
         raise CheckpointError(f"{value.tensor} has its columns in another order than config.json implies")
     return value
