@@ -35,11 +35,15 @@ from quant_methods.quantize import layouts
 from quant_methods.quantize.gguf_adapter import write_gguf_adapter
 from quant_methods.quantize.mlx import MlxCheckpoint
 from quant_methods.quantize.rtn import Rounded
-from quant_methods.quantize.schemes import AWQ_VERSIONS, COMPRESSED_TENSORS, GPTQ_FORMATS, Scheme, unsupported_reason
+from quant_methods.quantize.schemes import (
+    AWQ_VERSIONS,
+    CONVERTED_FORMATS,
+    Scheme,
+    unsupported_reason,
+)
 from quant_methods.weights.layout import Part
 from quant_methods.weights.matrices import Grouped
 
-FORMATS = (*GPTQ_FORMATS, *AWQ_VERSIONS, COMPRESSED_TENSORS, "mlx", "gguf")
 ROUNDED_OFFSETS = (
     "GEMV_FAST stores scale x zero point rounded, so weights would move slightly (--round-offsets allows it)"
 )
@@ -78,13 +82,15 @@ def convert(
         max_shard_size: the most bytes of one safetensors file.
         progress: is called with the number of layers done, and their total.
     """
-    if format not in FORMATS:
-        raise ValueError(f"the format is one of {', '.join(FORMATS)}, not {format!r}")
+    if format not in CONVERTED_FORMATS:
+        raise ValueError(f"the format is one of {', '.join(CONVERTED_FORMATS)}, not {format!r}")
     location, gguf_file = find_checkpoint(model, gguf_file, revision=revision)
     is_adapter = not gguf_file and not location.find("config.json") and location.find("adapter_config.json")
     if is_adapter and format == "gguf":
         with _gguf_output([Path(out)], force):
             return write_gguf_adapter(fetch_adapter(location), Path(out), base)
+    if is_adapter:
+        raise ValueError(f"{model} is an adapter, which converts only to gguf. `qx quantize` merges it into its base")
     if base is not None:
         raise ValueError("base applies only to an adapter that is converted to gguf")
     _refuse_early(model, preview_checkpoint(location, gguf_file), gguf_file, format)

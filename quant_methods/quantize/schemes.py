@@ -7,6 +7,7 @@ from typing import NamedTuple
 GPTQ_FORMATS = {"gptq": "gptq", "gptq-v2": "gptq_v2"}
 AWQ_VERSIONS = {"awq": "gemm", "awq-gemv": "gemv", "awq-gemv-fast": "gemv_fast"}
 COMPRESSED_TENSORS = "compressed-tensors"
+CONVERTED_FORMATS = (*GPTQ_FORMATS, *AWQ_VERSIONS, COMPRESSED_TENSORS, "mlx", "gguf")  # that `convert` writes
 
 
 class Scheme(NamedTuple):

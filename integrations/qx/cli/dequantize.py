@@ -6,11 +6,16 @@ import argparse
 import sys
 from importlib.metadata import version
 
-from quant_methods.checkpoint import find_checkpoint, open_checkpoint
+from quant_methods.checkpoint import open_checkpoint
 from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES
-from qx.cli.arguments import add_model_arguments, add_output_arguments
-from qx.cli.mmproj import add_mmproj_arguments, chosen_mmproj
+from qx.cli.arguments import (
+    add_mmproj_arguments,
+    add_model_arguments,
+    add_output_arguments,
+    chosen_mmproj,
+    resolve_model,
+)
 from qx.cli.terminal import one_line, progress_bar, size
 
 
@@ -24,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    location, gguf_file = find_checkpoint(args.model, args.gguf_file, revision=args.revision)
+    location, gguf_file = resolve_model(args)
     mmproj_file = chosen_mmproj(args, location, gguf_file)
     preview = preview_checkpoint(location, gguf_file, mmproj_file=mmproj_file)
 
@@ -51,7 +56,8 @@ def run(args: argparse.Namespace) -> None:
     ) as writer:
         if not writer.is_finished:
             save_side_files(writer, source, location, gguf_file, adapter)
-            if done := sum(name in writer for name in dense.tensors):
+            done = sum(name in writer for name in dense.tensors)
+            if done:
                 print(f"qx: resuming after {done} of {len(dense.tensors)} tensors", file=sys.stderr)
             with progress_bar("dequantizing") as report:
                 write_tensors(dense.tensors, writer, report)

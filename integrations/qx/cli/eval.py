@@ -1,20 +1,25 @@
-"""`qx eval`: size and quality of several checkpoints of one model, side by side."""
+"""`qx eval`: perplexity and size, and with a reference the KL divergence, of checkpoints of one model."""
 
 from __future__ import annotations
 
 import argparse
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.table import Column, Table
 
-from qx.cli.arguments import positive_integer
+from qx.cli.arguments import add_model_arguments, positive_integer
 from qx.cli.terminal import console, plain, size
+
+if TYPE_CHECKING:
+    from qx.quantizing import Score
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", metavar="MODEL", nargs="+", help="a folder, a .gguf file or a Hub id")
-    parser.add_argument("--reference", metavar="DENSE", required=True, help="the model that they were made from")
+    add_model_arguments(parser, several=True)
+    parser.add_argument("--adapter", metavar="PATH", help="a PEFT adapter, or a llama.cpp LoRA file, for each MODEL")
+    parser.add_argument("--reference", metavar="DENSE", help="the original model, for the KL divergence")
     parser.add_argument(
         "--text", metavar="FILE", type=Path, required=True, help="text or JSON Lines, not calibrated on; - is stdin"
     )
@@ -35,6 +40,9 @@ def _picture(text: str) -> Path:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.plot and not args.reference:
+        raise ValueError("--plot draws the KL divergence, which needs --reference")
+
     import torch
     from transformers.utils.logging import disable_progress_bar
 
@@ -46,9 +54,12 @@ def run(args: argparse.Namespace) -> None:
     disable_progress_bar()
     with console(stderr=True).status("Loading") as status:
         scores = evaluate(
-            args.models,
+            args.model,
             args.reference,
             args.text,
+            adapter=args.adapter,
+            gguf_file=args.gguf_file,
+            revision=args.revision,
             row_length=args.row_length,
             max_tokens=args.max_tokens,
             dtype=getattr(torch, args.dtype),
@@ -58,14 +69,22 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps([score._asdict() for score in scores], indent=2))
     else:
-        figures = (
-            Column(name, justify="right", no_wrap=True) for name in ("size", "bits", "perplexity", "KL", "top token")
-        )
-        table = Table(Column("model", overflow="fold"), *figures, caption=f"{scores[0].tokens:,} tokens", box=None)
-        for score in scores:
-            quality = f"{score.perplexity:.3f}", f"{score.kl_divergence:.4f}", f"{score.top_token_agreement:.1%}"
-            table.add_row(plain(score.model), size(score.size), f"{score.bits:.2f}", *quality)
-        console().print(table)
+        console().print(_table(scores))
     if args.plot:
-        points = [(plain(Path(score.model).name), score.bits, score.kl_divergence) for score in scores[1:]]
+        points = [(plain(Path(score.model).name), score.bits, score.kl_divergence or 0) for score in scores[1:]]
         plot_quality({"models": points}, args.plot, f"Against {plain(args.reference)}")
+
+
+def _table(scores: list[Score]) -> Table:
+    is_compared = scores[0].kl_divergence is not None
+    titles = ["size", "bits", "perplexity"]
+    if is_compared:
+        titles += ["KL", "top token"]
+    figures = [Column(title, justify="right", no_wrap=True) for title in titles]
+    table = Table(Column("model", overflow="fold"), *figures, caption=f"{scores[0].tokens:,} tokens", box=None)
+    for score in scores:
+        cells = [plain(score.model), size(score.size), f"{score.bits:.2f}", f"{score.perplexity:.3f}"]
+        if is_compared:
+            cells += [f"{score.kl_divergence:.4f}", f"{score.top_token_agreement:.1%}"]
+        table.add_row(*cells)
+    return table

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from dataclasses import asdict
 
 from rich.table import Column, Table
 
-from quant_methods.checkpoint import find_checkpoint, open_checkpoint
+from quant_methods.checkpoint import open_checkpoint
+from quant_methods.checkpoint.bases import find_model
 from quant_methods.checkpoint.gguf.parts import open_first_header
 from quant_methods.checkpoint.handover import check_side_documents
 from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.errors import CheckpointError
 from quant_methods.formats import StoredWeight, find_weights
 from quant_methods.inspection.summary import MAX_PROBLEMS, Summary, describe_config, describe_weights
-from qx.cli.arguments import add_model_arguments
-from qx.cli.mmproj import add_mmproj_arguments, chosen_mmproj
+from qx.cli.arguments import add_mmproj_arguments, add_model_arguments, chosen_mmproj
 from qx.cli.terminal import console, one_line, progress_bar, size
 
 MAX_ROWS = 60
@@ -44,17 +45,20 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _examine(summary: Summary, args: argparse.Namespace) -> None:
-    location, gguf_file = find_checkpoint(args.model, args.gguf_file, revision=args.revision)
+    location, gguf_file, adapter = find_model(args.model, args.gguf_file, revision=args.revision)
+    if adapter:
+        summary.model = f"{location}:{gguf_file}" if gguf_file else str(location)
+        print(f"qx: {one_line(adapter)} is an adapter, and this is its base", file=sys.stderr)
     summary.mmproj = chosen_mmproj(args, location, gguf_file)
     if args.verify:
         checkpoint = open_checkpoint(location, gguf_file, mmproj_file=summary.mmproj)
     else:
         checkpoint = preview_checkpoint(location, gguf_file, 0, summary.mmproj)
     describe_config(summary, checkpoint)
-    if gguf_file and "general.quantized_by" in (
-        metadata := open_first_header(location.in_ranges(0), gguf_file).metadata
-    ):
-        summary.writer = metadata.text("general.quantized_by")[:200]
+    if gguf_file:
+        metadata = open_first_header(location.in_ranges(0), gguf_file).metadata
+        if "general.quantized_by" in metadata:
+            summary.writer = metadata.text("general.quantized_by")[:200]
     weights = find_weights(checkpoint)
     describe_weights(summary, checkpoint, weights)
     if gguf_file is None:

@@ -1,17 +1,24 @@
-"""The prompt of `qx generate`, with its pictures, as a model's inputs."""
+"""Messages, with their pictures, as a model's inputs."""
 
 from __future__ import annotations
 
-import argparse
-import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from quant_methods.families.names import IMAGE_FRAMES
 
 if TYPE_CHECKING:
-    import torch
     from PIL.Image import Image
+
+
+_WITHOUT_TEMPLATE = "`qx generate --raw` does without it"
+
+
+class Message(NamedTuple):
+    role: str
+    text: str
+    images: Sequence[Image] = ()  # they come before the text
 
 
 def read_image(path: Path) -> Image:
@@ -22,56 +29,71 @@ def read_image(path: Path) -> Image:
         with Image.open(path) as image:
             return ImageOps.exif_transpose(image)
     except Image.UnidentifiedImageError:
-        raise ValueError(f"--image {path} is not a picture in a format that Pillow reads") from None
+        raise ValueError(f"{path} is not a picture in a format that Pillow reads") from None
     except (OSError, Image.DecompressionBombError) as error:
-        raise ValueError(f"--image {path} cannot be read: {getattr(error, 'strerror', None) or error}") from error
+        raise ValueError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from error
 
 
-def encode_text(tokenizer: Any, args: argparse.Namespace) -> dict[str, torch.Tensor]:
-    prompt = _prompt(args)
-    inputs = _in_template(tokenizer, args, prompt) or tokenizer(prompt, return_tensors="pt")
-    if not inputs["input_ids"].numel():
-        raise ValueError("the prompt is empty")
+class PromptEncoder:
+    """`name` is the model's, for errors. `think` is passed to the chat template, unless it is None."""
+
+    def __init__(self, name: str, tokenizer: Any, processor: Any = None, think: bool | None = None) -> None:
+        self.name = name
+        self.tokenizer = tokenizer
+        self.processor = processor
+        self.variables = {} if think is None else {"enable_thinking": think}
+
+    @property
+    def has_template(self) -> bool:
+        return bool((self.processor or self.tokenizer).chat_template)
+
+    def encode_chat(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> dict[str, Any]:
+        from jinja2 import TemplateError
+
+        if self.processor is None:
+            chat = [{"role": message.role, "content": message.text} for message in messages]
+        else:
+            chat = [{"role": message.role, "content": _parts(message)} for message in messages]
+        options = {"add_generation_prompt": add_generation_prompt, "tokenize": True, "return_dict": True}
+        try:
+            encoder = self.processor or self.tokenizer
+            inputs = encoder.apply_chat_template(chat, return_tensors="pt", **options, **self.variables)
+        except (TemplateError, TypeError) as error:  # a template for text alone adds a list to a string
+            raise ValueError(f"the chat_template of {self.name} fails: {error}. {_WITHOUT_TEMPLATE}") from error
+        return self._checked(inputs, any(message.images for message in messages))
+
+    def encode_raw(self, message: Message) -> dict[str, Any]:
+        """Without a template. The text may mark the places of the pictures itself."""
+        if not message.images:
+            return self._checked(self.tokenizer(message.text, return_tensors="pt"), has_images=False)
+        mark, count = self._image_mark, len(message.images)
+        start, end = IMAGE_FRAMES.get(mark, ("", ""))
+        start = getattr(self.processor, "vision_start_token", start)
+        end = getattr(self.processor, "vision_end_token", end)
+        text = message.text if mark in message.text else f"{start}{mark}{end}" * count + message.text
+        if mark and text.count(mark) != count:
+            raise ValueError(f"the prompt has {mark} {text.count(mark)} times, for {count} pictures")
+        inputs = self.processor(text=[text], images=[list(message.images)], return_tensors="pt")
+        return self._checked(inputs, has_images=True)
+
+    @property
+    def _image_mark(self) -> str:
+        return str(getattr(self.processor, "image_token", ""))
+
+    def _checked(self, inputs: Any, has_images: bool) -> dict[str, Any]:
+        if not inputs["input_ids"].numel():
+            raise ValueError("the prompt is empty")
+        if not has_images:
+            return text_inputs(inputs)
+        if self._image_mark not in self.tokenizer.decode(inputs["input_ids"][0]):
+            raise ValueError(f"the chat_template of {self.name} leaves pictures out. {_WITHOUT_TEMPLATE}")
+        return dict(inputs)
+
+
+def text_inputs(inputs: Any) -> dict[str, Any]:
     return {name: inputs[name] for name in ("input_ids", "attention_mask") if name in inputs}
 
 
-def encode_with_images(processor: Any, args: argparse.Namespace, images: list[Image]) -> Any:
-    """The pictures come before the text, unless a prompt without a template marks their places itself."""
-    prompt = _prompt(args)
-    content: list[dict[str, Any]] = [{"type": "image", "image": image} for image in images]
-    content.append({"type": "text", "text": prompt})
-    mark = str(getattr(processor, "image_token", ""))
-    inputs = _in_template(processor, args, content)
-    if inputs is None:
-        start, end = IMAGE_FRAMES.get(mark, ("", ""))
-        framed = getattr(processor, "vision_start_token", start) + mark + getattr(processor, "vision_end_token", end)
-        text = prompt if mark in prompt else framed * len(images) + prompt
-        if mark and text.count(mark) != len(images):
-            raise ValueError(f"the prompt has {mark} {text.count(mark)} times, for {len(images)} pictures")
-        inputs = processor(text=[text], images=[images], return_tensors="pt")
-    if mark and mark not in processor.tokenizer.decode(inputs["input_ids"][0]):
-        raise ValueError(f"the chat_template of {args.model} leaves pictures out. --raw does without it")
-    return inputs
-
-
-def _prompt(args: argparse.Namespace) -> str:
-    return sys.stdin.read().removeprefix("\ufeff") if args.prompt == "-" else args.prompt
-
-
-def _in_template(encoder: Any, args: argparse.Namespace, content: str | list[dict[str, Any]]) -> Any:
-    """None if there is no chat template, or none is wanted."""
-    from jinja2 import TemplateError
-
-    if args.raw or not encoder.chat_template:
-        if args.system is not None:
-            raise ValueError(f"--system needs a chat template, and {args.model} has none")
-        return None
-    system = args.system if isinstance(content, str) else [{"type": "text", "text": args.system}]
-    chat = [{"role": "system", "content": system}] if args.system is not None else []
-    chat.append({"role": "user", "content": content})
-    try:
-        return encoder.apply_chat_template(
-            chat, add_generation_prompt=True, tokenize=True, return_tensors="pt", return_dict=True
-        )
-    except (TemplateError, TypeError) as error:  # a template for text alone adds a list to a string
-        raise ValueError(f"the chat_template of {args.model} fails: {error}. --raw does without it") from error
+def _parts(message: Message) -> Any:
+    images = [{"type": "image", "image": image} for image in message.images]
+    return [*images, {"type": "text", "text": message.text}]

@@ -14,8 +14,15 @@ from quant_methods.checkpoint.settings import Settings
 from quant_methods.quantize.ggml.mixes import MIXES
 from quant_methods.quantize.recipe import FORMATS, LayerReport, Recipe
 from quant_methods.weights.matrices import CODEBOOKS
-from qx.cli.arguments import add_model_arguments, add_output_arguments, byte_count, positive_integer
-from qx.cli.mmproj import add_mmproj_arguments, chosen_mmproj
+from qx.cli.arguments import (
+    add_mmproj_arguments,
+    add_model_arguments,
+    add_output_arguments,
+    byte_count,
+    chosen_mmproj,
+    positive_integer,
+    resolve_model,
+)
 from qx.cli.terminal import one_line, size
 
 GRID_OPTIONS = ("bits", "type", "size", "imatrix", "head_bits", "group_size", "sym", "codebook")
@@ -125,6 +132,7 @@ def _size_of(out: Path) -> int:
 
 
 def run(args: argparse.Namespace) -> None:
+    resolve_model(args)
     if _is_merge(args):
         return _merge(args)
     if args.format is None:

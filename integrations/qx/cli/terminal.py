@@ -19,6 +19,7 @@ _EXTRAS = {
     "transformers": "transformers",
     "accelerate": "transformers",
     "jinja2": "transformers",
+    "prompt_toolkit": "transformers",
     "peft": "peft",
     "matplotlib": "plot",
 }
@@ -33,8 +34,11 @@ def console(stderr: bool = False) -> Console:
 
 
 def size(nbytes: float) -> str:
-    unit, scale = next((unit for unit in (("GB", 1e9), ("MB", 1e6)) if nbytes >= unit[1]), ("kB", 1e3))
-    return f"{nbytes / scale:,.{2 if unit == 'GB' else 1}f} {unit}"
+    if nbytes >= 1e9:
+        return f"{nbytes / 1e9:,.2f} GB"
+    if nbytes >= 1e6:
+        return f"{nbytes / 1e6:,.1f} MB"
+    return f"{nbytes / 1e3:,.1f} kB"
 
 
 @contextmanager
@@ -50,7 +54,8 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         def report(done: int, total: int) -> None:
             nonlocal tenths
             bar.update(task, completed=done, total=total)
-            if not errors.is_terminal and (now := 10 * done // max(total, 1)) > tenths:
+            now = 10 * done // max(total, 1)
+            if not errors.is_terminal and now > tenths:
                 tenths = now
                 errors.print(f"{label}: {10 * now}%")
 

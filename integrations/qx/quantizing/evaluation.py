@@ -13,7 +13,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto import modeling_auto
 
 from quant_methods.checkpoint import find_checkpoint, open_checkpoint
+from quant_methods.checkpoint.bases import find_model
 from quant_methods.checkpoint.contents import Checkpoint
+from quant_methods.checkpoint.handover import fetch_adapter
 from quant_methods.checkpoint.location import Location
 from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.dense.dequantizing import check_device
@@ -29,8 +31,8 @@ class Score(NamedTuple):
     size: int  # bytes of all tensors
     bits: float  # a weight, outside the embeddings and the head
     perplexity: float
-    kl_divergence: float  # mean over tokens of KL(reference || model), in nats
-    top_token_agreement: float  # the share of positions at which both have the same likeliest token
+    kl_divergence: float | None  # mean over tokens of KL(reference || model), in nats; None without a reference
+    top_token_agreement: float | None  # the share of positions at which both have the same likeliest token
     tokens: int
 
 
@@ -57,31 +59,72 @@ def _auto_class(location: Location, gguf_file: str | None) -> Any:
 @torch.no_grad()
 def evaluate(
     models: Sequence[str | Path],
-    reference: str | Path,
+    reference: str | Path | None,
     text: str | Path,
     *,
+    adapter: str | Path | None = None,
+    gguf_file: str | None = None,
+    revision: str | None = None,
     row_length: int = 512,
     max_tokens: int | None = None,
     dtype: torch.dtype = torch.float32,
     device: str = "cpu",
     progress: Callable[[int], None] = lambda tokens: None,
 ) -> list[Score]:
-    """The scores of `reference` and then of each model, over the same rows of the reference's tokens."""
+    """Score models on a text: perplexity and size, and how far their predictions lie from a reference's.
+
+    Args:
+        models: each a folder, a GGUF file, a Hub id, or an adapter's folder. They share one tokenizer.
+        reference: the model that they were made from, or None.
+        text: a file of text or JSON Lines.
+        adapter: a PEFT adapter or a llama.cpp LoRA file, which each of `models` gets. Sizes leave adapters out.
+        gguf_file: which GGUF file, where `models` hold several.
+        revision: the branch, tag or commit of `models` on the Hub.
+        row_length: the tokens that a model sees at a time.
+        max_tokens: how many to score. The default is the whole text.
+        dtype: of activations.
+        device: where to run.
+        progress: called with the number of tokens so far.
+
+    Returns:
+        The score of `reference`, if there is one, and then that of each model.
+
+    Example:
+        ```python
+        dense, small = evaluate(["model-Q4_K_M.gguf"], reference="model", text="unseen.txt")
+        print(small.perplexity, small.kl_divergence)
+        ```
+    """
     check_device(device)
     if row_length < 3 or (max_tokens is not None and max_tokens < 1):
         raise ValueError("a row needs at least three tokens, and max_tokens is at least 1")
-    paths = [reference, *models]
-    places = [find_checkpoint(path) for path in paths]
+    paths = list(models)
+    named = [find_model(path, gguf_file, revision=revision) for path in models]
+    if adapter and any(model.adapter for model in named):
+        raise ValueError("one of the models is an adapter already: with `adapter`, name the base")
+    adapters = [adapter or model.adapter for model in named]
+    if reference is not None:
+        paths.insert(0, reference)
+        named.insert(0, find_model(reference))
+        adapters.insert(0, named[0].adapter)
+    if not paths:
+        raise ValueError("there is no model to score")
+    adapter_paths = [fetch_adapter(name) if name else None for name in adapters]
+    places = [(model.location, model.gguf_file) for model in named]
     tokenizer = load_tokenizer(places[0][0], gguf_file=places[0][1])
     runs = read_tokens(Path(text), tokenizer)
     for place in places:  # before any is downloaded
         _auto_class(*place)
     checkpoints = [open_checkpoint(*place) for place in places]
-    loaded = [load_model(location, dtype, device, gguf_file=gguf_file) for location, gguf_file in places]
+    loaded = [load_model(location, dtype, device, gguf_file=name) for location, name in places]
+    outer, weights = _outer_modules(loaded[0])
+    for model, adapter_path in zip(loaded, adapter_paths, strict=True):
+        if adapter_path:
+            model.load_adapter(str(adapter_path))
     configs = [model.config.get_text_config() for model in loaded]
     for path, config in zip(paths, configs, strict=True):
         if config.vocab_size != configs[0].vocab_size:
-            raise ValueError(f"{path} has {config.vocab_size} tokens, and the reference {configs[0].vocab_size}")
+            raise ValueError(f"{path} has {config.vocab_size} tokens, and {paths[0]} has {configs[0].vocab_size}")
         row_length = min(row_length, getattr(config, "max_position_embeddings", None) or row_length)
 
     sums, tokens = torch.zeros(len(paths), 3, dtype=torch.float64), 0
@@ -99,12 +142,12 @@ def evaluate(
         if tokens == max_tokens:
             break
 
-    outer, weights = _outer_modules(loaded[0])
-    means = (sums / tokens).tolist()
-    return [
-        Score(str(path), _size(found), 8 * _size(found, outer) / weights, math.exp(loss), max(kl, 0.0), same, tokens)
-        for path, found, (loss, kl, same) in zip(paths, checkpoints, means, strict=True)
-    ]
+    scores = []
+    for path, checkpoint, (loss, kl, same) in zip(paths, checkpoints, (sums / tokens).tolist(), strict=True):
+        bits = 8 * _size(checkpoint, outer) / weights
+        compared = (None, None) if reference is None else (max(kl, 0.0), same)
+        scores.append(Score(str(path), _size(checkpoint), bits, math.exp(loss), *compared, tokens))
+    return scores
 
 
 def _compare(logits: Tensor, wanted: Tensor, labels: Tensor) -> Tensor:

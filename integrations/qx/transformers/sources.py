@@ -14,6 +14,7 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 
 from quant_methods.checkpoint import Checkpoint, find_checkpoint, open_checkpoint
+from quant_methods.checkpoint.bases import find_base
 from quant_methods.checkpoint.documents import read_json
 from quant_methods.checkpoint.gguf_names import weight_files
 from quant_methods.checkpoint.handover import ADAPTER_CONFIG, fetch_adapter
@@ -123,7 +124,8 @@ def take_source(path: Any, kwargs: dict[str, Any]) -> Source:
     for_adapter = kwargs.get("adapter_kwargs") or {}
     drop_file_options(kwargs)
     adapter_options = options | file_options(for_adapter)
-    if found := for_adapter.get("_adapter_model_path"):  # an auto class has gone on to the base without qx
+    found = for_adapter.get("_adapter_model_path")
+    if found:  # an auto class has gone on to the base without qx
         adapter = fetch_adapter(found, **adapter_options)
         return Source(*find_checkpoint(path, gguf_file, **options), adapter)
 
@@ -139,7 +141,7 @@ def take_source(path: Any, kwargs: dict[str, Any]) -> Source:
     adapter = fetch_adapter(home)
     if home.is_local and location.find(name or "config.json") and (name is None or home.find(name)):
         return Source(*find_checkpoint(location, name), adapter)  # it lies beside its base
-    return Source(*_find_base(home, gguf_file, options), adapter)
+    return Source(*find_base(home, gguf_file, options), adapter)
 
 
 def _find_adapter(location: Location) -> Location | None:
@@ -148,17 +150,6 @@ def _find_adapter(location: Location) -> Location | None:
         return location
     top = replace(location, subfolder="")
     return top if location.subfolder and not location.list_files(or_cached=True) and top.find(ADAPTER_CONFIG) else None
-
-
-def _find_base(home: Location, gguf_file: str | None, options: dict[str, Any]) -> tuple[Location, str | None]:
-    file = home.require(ADAPTER_CONFIG)
-    config = read_json(file)
-    if not (base := config.get("base_model_name_or_path")):
-        raise CheckpointError(f"{file} has no base_model_name_or_path: load the base, and then the adapter")
-    # The caller's revision and subfolder are the adapter's, if it has such.
-    revision = config.get("revision") or (options.get("revision") if home.is_local else None)
-    subfolder = None if home.subfolder else options.get("subfolder")
-    return find_checkpoint(base, gguf_file, **options | {"revision": revision, "subfolder": subfolder})
 
 
 @contextmanager
