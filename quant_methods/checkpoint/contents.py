@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from quant_methods.checkpoint.tensors import StoredTensor
+
+if TYPE_CHECKING:
+    import torch
 
 # The `quantization_config` of a model that came from GGUF; see docs/formats.md.
 QX_FORMAT = {"quant_method": "qx", "format_version": 1}
 # What follows a module's name in that format, beside a block type; see formats/ggml_modules.py.
-INPUT_ORDER, ROW_RUNS, HEAD_KEYS, HEAD_VALUES = "input_order", "rows", "head_keys", "head_values"
+INPUT_ORDER = "input_order"
+ROW_RUNS = "rows"
+HEAD_KEYS = "head_keys"
+HEAD_VALUES = "head_values"
 # An engine builds every module that a config asks for before it looks at a tensor.
 MAX_LAYERS = 2**10
 MAX_EXPERTS = 2**17  # in all layers together
@@ -23,3 +29,10 @@ class Checkpoint:
     tensors: dict[str, StoredTensor]  # under transformers' names
     generation_config: dict[str, Any] | None = None
     from_gguf: bool = False  # its tensors have then been compared with its config
+
+
+def join_heads(keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Latent attention's matrix, from its `HEAD_KEYS` and `HEAD_VALUES`."""
+    import torch
+
+    return torch.cat([keys.transpose(1, 2), values.to(keys.dtype)], dim=1).flatten(0, 1)

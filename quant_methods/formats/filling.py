@@ -6,6 +6,7 @@ torch costs more than its work, so whole strips of the usual fields take a short
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,6 @@ from numpy import ndarray as Array
 
 from quant_methods.checkpoint.tensors import from_bits
 from quant_methods.formats.bits import Stream, as_bytes, pack_stream, unpack_stream
-from quant_methods.formats.reader import Blocks
 from quant_methods.kernels import ops
 from quant_methods.weights.layout import Layout
 from quant_methods.weights.matrices import CHUNK, STRIP, Field, Grouped
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from quant_methods.formats.repacking import Moves
 
 
-def filled(layout: Layout, blocks: Blocks) -> PackedWeight:
+def filled(layout: Layout, blocks: Iterable[tuple[int, Mapping[str, Array | Stream]]]) -> PackedWeight:
+    """Each of `blocks` is a first row, and the values of some fields from that row on."""
     weight = PackedWeight.empty(layout)
     memory, sections = weight.data.numpy(), weight.part.sections
     for first_row, fields in blocks:

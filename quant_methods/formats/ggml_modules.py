@@ -21,8 +21,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from quant_methods.checkpoint.contents import HEAD_KEYS, HEAD_VALUES, INPUT_ORDER, ROW_RUNS
-from quant_methods.checkpoint.gguf.views import join_heads
+from quant_methods.checkpoint.contents import HEAD_KEYS, HEAD_VALUES, INPUT_ORDER, ROW_RUNS, join_heads
 from quant_methods.checkpoint.tensors import FLOAT_DTYPES, MemoryTensor, StoredTensor, as_bits, from_bits
 from quant_methods.errors import CheckpointError
 from quant_methods.formats.ggml import TYPES, GgmlWeight

@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, NamedTuple
 
+from quant_methods.checkpoint.contents import join_heads
 from quant_methods.checkpoint.tensors import ITEM_SIZES, DerivedTensor, FileTensor, StoredTensor
 from quant_methods.errors import CheckpointError
 from quant_methods.families.transforms import RowOrder
@@ -120,12 +121,6 @@ def joined_heads(keys: StoredTensor, values: StoredTensor) -> StoredTensor:
     heads, rank, key_size = keys.shape
     dtype = keys.dtype if keys.dtype == values.dtype else "float32"
     return changed(keys, partial(_join_stored_heads, values), (heads * (key_size + values.shape[1]), rank), dtype)
-
-
-def join_heads(keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    import torch
-
-    return torch.cat([keys.transpose(1, 2), values.to(keys.dtype)], dim=1).flatten(0, 1)
 
 
 def integers(name: str, values: Sequence[int]) -> StoredTensor:
