@@ -11,7 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from qx.cli import dequantize as command
-from qx.quantizing import Recipe, calibration, pipeline, quantize
+from qx.quantizing import Recipe, calibration, folders, quantize
 from qx.transformers.experts import is_stacked, stacked_names
 from qx.transformers.modules import PackedModule
 from tests.corpus import relative_error
@@ -105,13 +105,13 @@ class Conversions:
 
     def gptq(self):
         """In several batches. The last block is calibrated on what the written model gives it."""
-        calls, gather = [], pipeline.gather_hessians
+        calls, gather = [], folders.gather_hessians
 
         def spy(layers, call):
             calls.append(call)
             return gather(layers, call)
 
-        with patch.object(calibration, "BATCH_TOKENS", 150), patch.object(pipeline, "gather_hessians", spy):
+        with patch.object(calibration, "BATCH_TOKENS", 150), patch.object(folders, "gather_hessians", spy):
             quantize(self.dense, self.folder / "gptq", Recipe("gptq", 8), calibration=ROWS)
         self.rounded = self.folder / "gptq"  # for the other checks
         model = self.packed(self.rounded)
@@ -125,7 +125,7 @@ class Conversions:
 
     def awq(self):
         """With its scales folded in and nothing rounded, the model is the same."""
-        rounding = pipeline.quantize_layer
+        rounding = folders.quantize_layer
 
         def finely(name, weight, hessian, scheme, recipe):
             return rounding(name, weight, None, scheme._replace(bits=8), Recipe("gptq", 8, "rtn"))
@@ -133,8 +133,8 @@ class Conversions:
         def config(format, schemes, dense):
             return settings("gptq", {name: scheme._replace(bits=8) for name, scheme in schemes.items()}, dense)
 
-        settings = pipeline.quantization_config
-        with patch.object(pipeline, "quantize_layer", finely), patch.object(pipeline, "quantization_config", config):
+        settings = folders.quantization_config
+        with patch.object(folders, "quantize_layer", finely), patch.object(folders, "quantization_config", config):
             quantize(self.dense, self.folder / "folded", Recipe("awq"), calibration=ROWS[:2])
         assert usual_error(self.tiny.run(self.packed(self.folder / "folded")), self.wanted) < 0.06
 

@@ -14,7 +14,7 @@ REFUSED = {"diffusion_gemma": "it ties the experts"}
 REFUSED_ROUNDING = REFUSED | {
     "ernie4_5_vl_moe": "they need ErnieFuseAndSplitTextVisionExperts",
     "ibert": "has no linear layer",
-    **dict.fromkeys(["inkling2", "inkling2_text"], "they need Interleave"),
+    **dict.fromkeys(["inkling2", "inkling2_text", "inkling_mm_model"], "they need Interleave"),
     **dict.fromkeys(["inkling2_loop", "inkling2_loop_text"], "they need Inkling2LoopDequantizeExperts"),
 }
 REFUSED_FP8 = REFUSED | {

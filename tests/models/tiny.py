@@ -207,6 +207,21 @@ def _instructblip_image(config):
     return _blip2_image(config) | {"qformer_input_ids": IDS}
 
 
+def _kosmos_image(config):
+    slots = (torch.arange(IDS.shape[1]) < config.latent_query_num)[None]
+    return _pixels(config) | {"image_embeds_position_mask": slots}
+
+
+def _with_boxes(config):
+    corners = _noise(1, IDS.shape[1], 2, 2).sigmoid().sort(dim=2).values
+    return text_inputs(config) | {"bbox": corners.flatten(2)}
+
+
+def _streamed_sound(config):
+    frames = IDS.shape[1] * config.audio_length_per_tok
+    return {"input_ids": IDS, "input_features": _noise(1, config.audio_config.num_mel_bins, frames)}
+
+
 def _sound(config):
     return {"input_features": _noise(1, config.num_mel_bins, 32), "decoder_input_ids": IDS}
 
@@ -302,6 +317,7 @@ _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": HEA
 _INDEXER |= {"indexer_compress_ratio": 2}
 _COMPASS = {"rope_parameters": {"full_attention": _sections(6, 6, 4)["text_config"]["rope_parameters"]}}
 _BLIP2 = {"vision_config": _SMALL_IMAGE, "image_token_index": IMAGE, "num_query_tokens": 4}
+_DOTS3 = {"head_dim": 2 * HEAD, "per_layer_config": {}}
 _MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}}
 _SHARED_BLOCKS = {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2}
 
@@ -309,6 +325,14 @@ _SHARED_BLOCKS = {"num_hidden_layers": 4, "layers_block_type": ["linear_attentio
 OVERRIDES = {
     **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen2_5_omni_thinker", "paddleocr_vl"], _sections(4, 6, 6)),
     **dict.fromkeys(["glm4v", "glm46v", "glmga", "glm_ocr", "cosmos3_edge", "hy_v4_vl"], _sections(4, 6, 6)),
+    "apertus1p5": {
+        **{
+            "image_token_offset": 192,
+            "audio_token_offset": 224,
+            "audio_config": {"codebook_size": 32, "codebook_dim": 128},
+        },
+        "vision_config": _VQ["vq_config"] | {"codebook_size": 32, "num_res_blocks": 1},
+    },
     "bamba": {"attn_layer_indices": [1]},
     "blip": {"vision_config": _SMALL_IMAGE},
     "blip-2": _BLIP2,
@@ -322,7 +346,29 @@ OVERRIDES = {
     | {"layer_types": ["sliding_attention", "full_attention", "full_attention"]},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, **_EXPERTS},
     "deepseek_v2": _EXPERTS,
-    "dots3_note_text": {"head_dim": 2 * HEAD, "per_layer_config": {}},
+    "dots3_note": {
+        "text_config": _DOTS3,
+        "vision_config": {"adapter_in_dim": HIDDEN, "adapter_out_dim": HIDDEN, "per_layer_config": {}},
+        "audio_config": {"adapter_input_size": HIDDEN, "adapter_out_dim": HIDDEN},
+    },
+    "dots3_note_text": _DOTS3,
+    "florence2": {
+        "vision_config": {
+            "depths": [1] * 4,
+            **{key: [4] * 4 for key in ("num_heads", "num_groups")},
+            "embed_dim": [32] * 4,
+        }
+    },
+    "granite4_vision": {"vision_config": _SMALL_IMAGE, "downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]]},
+    "idefics": {"vision_config": _SMALL_IMAGE},
+    "kosmos-2": {"vision_config": _SMALL_IMAGE, "latent_query_num": 4},
+    "vibevoice_asr": dict.fromkeys(
+        ["acoustic_tokenizer_encoder_config", "semantic_tokenizer_encoder_config"], {"num_filters": 2}
+    ),
+    "vision-encoder-decoder": {
+        "encoder": {"model_type": "vit", **_SMALL_IMAGE},
+        "decoder": {"model_type": "trocr", "is_decoder": True, "add_cross_attention": True},
+    },
     "glm5_next": {"text_config": {"qk_rope_head_dim": 0}},
     "hunyuan_vl": _sections(4, 4, 4, 4),
     "emu3": _IMAGE_MAP | _VQ,
@@ -349,17 +395,25 @@ OVERRIDES = {
     "xmod": {"default_language": "en_XX"},
     "zamba": _SHARED_BLOCKS | {"n_mamba_heads": 2, "attention_hidden_size": 2 * HIDDEN, "attention_head_dim": 64},
 }
-INPUTS = {"blip": _pixels, "blip-2": _blip2_image, "instructblip": _instructblip_image}
+INPUTS = {
+    **{"blip": _pixels, "blip-2": _blip2_image, "instructblip": _instructblip_image, "kosmos-2": _kosmos_image},
+    **{"udop": _with_boxes, "voxtral_realtime": _streamed_sound},
+    "idefics": lambda config: {
+        "input_ids": IDS,
+        "pixel_values": _noise(1, 1, 3, 16, 16),
+        "image_attention_mask": torch.ones(*IDS.shape, 1),
+    },
+    "pix2struct": lambda config: {"flattened_patches": _noise(1, 6, 2 + HIDDEN).abs(), "decoder_input_ids": IDS},
+    "vision-encoder-decoder": lambda config: {"pixel_values": _noise(1, 3, 16, 16), "decoder_input_ids": IDS},
+}
 
-# Stock transformers cannot build or run these from a config and token ids alone.
+# Stock transformers cannot build or run these from a config and plain inputs.
 LEFT_OUT = {
-    *("fast_vlm", "gemma3n", "perception_lm", "inkling_mm_model"),  # need timm or SciPy
+    *("fast_vlm", "gemma3n", "perception_lm"),  # need timm. Gemma 3n's language model is `gemma3n_text`
     *("gemma4_assistant", "gemma4_unified_assistant", "pi0", "pi05"),  # need another model's state, or a robot's
-    *("idefics", "instructblipvideo", "kosmos-2", "pix2struct", "pp_formulanet", "udop"),  # need inputs of their own
-    *("vision-encoder-decoder", "voxtral_realtime"),
-    *("apertus1p5", "blt", "dots3_note", "evolla", "florence2", "granite4_vision"),  # have no config that shrinks
-    *("musicgen", "musicgen_melody", "nemo_speechlm", "vibevoice_asr"),
-    "shieldgemma2",  # does not load what it saves
+    *("instructblipvideo", "pp_formulanet"),  # need inputs of their own
+    *("blt", "evolla", "musicgen", "musicgen_melody"),  # their auto class fails on their own config
+    *("shieldgemma2", "nemo_speechlm"),  # do not load what they save
 }
 
 _MAPPINGS = {

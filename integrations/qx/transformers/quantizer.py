@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantizer
 
@@ -150,7 +151,7 @@ class QxQuantizer(HfQuantizer):
                 module.restack()
             elif type(module) is DenseLinear:
                 module.__class__ = nn.Linear  # type: ignore[assignment]
-            if hasattr(module, "config"):
+            if isinstance(getattr(module, "config", None), PreTrainedConfig):
                 vars(module.config).pop("_is_quantized", None)
         restore_order(model, self._orders)
         vars(model).pop("_weight_conversions", None)  # transformers then saves under the architecture's usual names
