@@ -25,6 +25,7 @@ REFUSALS = (
     r"cannot quantize \S+, which",
     r"cannot merge into \S+, which transformers rearranges",
     r"changes model\.encoder\.language_model\S+experts\S+, but the model has no such tensor",  # they are tied
+    r"\w+ does not run on text alone, so only the method rtn applies",
     r"\w+ has no (list of blocks with linear layers|linear layer that qx can quantize)",
 )
 

@@ -362,9 +362,7 @@ OVERRIDES = {
     "granite4_vision": {"vision_config": _SMALL_IMAGE, "downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]]},
     "idefics": {"vision_config": _SMALL_IMAGE},
     "kosmos-2": {"vision_config": _SMALL_IMAGE, "latent_query_num": 4},
-    "vibevoice_asr": dict.fromkeys(
-        ["acoustic_tokenizer_encoder_config", "semantic_tokenizer_encoder_config"], {"num_filters": 2}
-    ),
+    "vibevoice_asr": {f"{kind}_tokenizer_encoder_config": {"num_filters": 2} for kind in ("acoustic", "semantic")},
     "vision-encoder-decoder": {
         "encoder": {"model_type": "vit", **_SMALL_IMAGE},
         "decoder": {"model_type": "trocr", "is_decoder": True, "add_cross_attention": True},

@@ -18,11 +18,22 @@ from transformers.core_model_loading import (
 )
 
 from quant_methods.errors import CheckpointError
-from quant_methods.families.names import EXPERT_KEY, EXPERT_NAMINGS, EXPERT_PROJECTIONS, HEADS, MULTIMODAL_MODULES
+from quant_methods.families.names import (
+    EXPERT_KEY,
+    EXPERT_NAMINGS,
+    EXPERT_PROJECTIONS,
+    HEADS,
+    MULTIMODAL_MODULES,
+    is_multimodal,
+)
 
 
 def _stacks_experts(conversion: Any) -> bool:
     return re.search(r"(?<!shared_)experts\\?\.(gate_up|up|down)_proj\$?$", conversion.target_patterns[0]) is not None
+
+
+def _is_for_tower(conversion: Any) -> bool:
+    return is_multimodal(getattr(conversion, "scope_prefix", None) or "")
 
 
 class Names:
@@ -30,10 +41,10 @@ class Names:
         conversions = get_model_conversion_mapping(model, key_mapping)
         self.renamings = [item for item in conversions if isinstance(item, WeightRenaming)]
         self.converters = [item for item in conversions if isinstance(item, WeightConverter)]
-        self.expert_projections = self._find_expert_projections()
-        self.respelled = {
-            a: b for naming in EXPERT_NAMINGS for a, b in zip(naming, self.expert_projections, strict=True)
-        }
+        # A tower's experts may be named otherwise than the language model's.
+        own, towers = (self._find_expert_projections(in_tower) for in_tower in (False, True))
+        self.expert_projections = own
+        self.respelled = {a: b for naming in (*EXPERT_NAMINGS, towers) for a, b in zip(naming, own, strict=True)}
         self._of_first_experts: dict[str, tuple[str, str, str]] = {}
         self.prefix = f"{model.base_model_prefix}."
         self.paths = {name for name, _ in model.named_modules(remove_duplicate=False)} | set(model.state_dict())
@@ -120,12 +131,12 @@ class Names:
                 raise CheckpointError(f"qx cannot yet run {architecture}'s experts packed: they need {operation}")
         self.converters = [item for item in self.converters if item not in stacking]
 
-    def _find_expert_projections(self) -> tuple[str, str, str]:
+    def _find_expert_projections(self, in_tower: bool) -> tuple[str, str, str]:
         """What this architecture's checkpoints, and so its adapters, call an expert's gate, up and down."""
         leaves = {
             item.target_patterns[0].rpartition(".")[2]: re.findall(r"\*\.(\w+)\.weight", " ".join(item.source_patterns))
             for item in self.converters
-            if _stacks_experts(item) and "*" in item.source_patterns[0]
+            if _stacks_experts(item) and "*" in item.source_patterns[0] and _is_for_tower(item) == in_tower
         }
         found = [*leaves.get("gate_up_proj", ()), *leaves.get("down_proj", ())]
         return (found[0], found[1], found[2]) if len(found) == 3 else EXPERT_PROJECTIONS
