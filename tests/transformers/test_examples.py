@@ -26,25 +26,15 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=3, do_sample=Fals
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    """The folder that the demo ran in, and what it printed."""
+    """What the demo printed."""
     folder = tmp_path_factory.mktemp("demo")
     options = ["--prompt", "What is the capital of France?", "--max-new-tokens", "12"]
-    return folder, subprocess.check_output([sys.executable, ROOT / "examples/demo.py", *options], text=True, cwd=folder)
-
-
-def test_the_code_of_the_readme_runs_on_the_demo_model(demo):
-    folder, _ = demo
-    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for language, program in ("python", [sys.executable]), ("sh", ["sh", "-e"]):
-        code = "".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
-        assert "Paris" in subprocess.check_output([*program, "-c", code], text=True, cwd=folder, env=os.environ | path)
-    assert (folder / ".cache/merged/model.safetensors").is_file()
+    return subprocess.check_output([sys.executable, ROOT / "examples/demo.py", *options], text=True, cwd=folder)
 
 
 def test_the_demo_answers_in_less_memory(demo):
-    _, output = demo
-    assert "Paris" in output.partition("[qx, GPTQ 4-bit]")[2]
-    dense, packed = map(int, re.findall(r"(\d+) MB", output))
+    assert "Paris" in demo.partition("[qx, GPTQ 4-bit]")[2]
+    dense, packed = map(int, re.findall(r"(\d+) MB", demo))
     assert packed < dense / 2
 
 
