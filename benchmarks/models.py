@@ -1,4 +1,4 @@
-"""Models of Llama-3.2-1B's shape with a tied 49,152-token head, in each format. Their weights are random."""
+"""Models of real shapes, most of them Llama-3.2-1B's, in each format. They have random weights and a tied head."""
 
 from __future__ import annotations
 
@@ -44,6 +44,34 @@ SHAPE_MOE = SHAPE_1B | {
     "intermediate_size": 1024,
     "num_local_experts": 16,
     "num_experts_per_tok": 8,
+}
+SMALL_HEAD = {name: SHAPE_1B[name] for name in ("vocab_size", "tie_word_embeddings", "bos_token_id", "eos_token_id")}
+# Eight of Qwen3-30B-A3B's layers, with a quarter of its experts.
+SHAPE_EXPERTS = SMALL_HEAD | {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 32,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
+# Qwen3.5-0.8B's layers.
+SHAPE_HYBRID = SMALL_HEAD | {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
 }
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True, "checkpoint_format": "gptq"}
 
@@ -92,6 +120,34 @@ def gguf_1b(type: str) -> Path:
     if type in ("Q4_0", "Q4_K_M", "Q8_0"):
         return llama_cpp.cached(name, lambda out: llama_cpp.quantize(gguf_1b("BF16"), out, type))
     return llama_cpp.cached(name, lambda out: _retype(gguf_1b("Q4_0"), out, type))
+
+
+def gguf_experts() -> Path:
+    return _gguf_of("experts", SHAPE_EXPERTS, "Q4_K_M")
+
+
+def gguf_hybrid() -> Path:
+    return _gguf_of("hybrid", SHAPE_HYBRID, "Q4_0", "--no-mtp")
+
+
+def _gguf_of(name: str, shape: dict, type: str, *converter_flags: str) -> Path:
+    def write(out: Path) -> None:
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        torch.manual_seed(0)
+        dense = out.parent / name
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape), dtype=torch.bfloat16).save_pretrained(dense)
+        _add_tokenizer(dense)
+        llama_cpp.quantize(llama_cpp.convert(dense, out.parent / "dense.gguf", "bf16", *converter_flags), out, type)
+
+    return llama_cpp.cached(f"models/{name}-{type}.gguf", write)
+
+
+def _add_tokenizer(folder: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    for file in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(hf_hub_download(llama_cpp.SMOLLM2, file), folder / file)
 
 
 def ggml_blocks(type: str, rows: int, columns: int) -> np.ndarray:
@@ -155,8 +211,6 @@ def _linears(config: dict) -> Iterator[tuple[str, int, int]]:
 
 def _checkpoint(name: str, config: dict, quantization: dict | None, layer: Layer) -> Path:
     def write(out: Path) -> None:
-        from huggingface_hub import hf_hub_download
-
         torch.manual_seed(0)
         hidden = config["hidden_size"]
         norms = ["model.norm"]
@@ -173,7 +227,6 @@ def _checkpoint(name: str, config: dict, quantization: dict | None, layer: Layer
         save_file(tensors, out / "model.safetensors", {"format": "pt"})
         settings = {"quantization_config": quantization} if quantization else {}
         (out / "config.json").write_text(json.dumps(config | settings, indent=2))
-        for file in "tokenizer.json", "tokenizer_config.json":
-            shutil.copy(hf_hub_download(llama_cpp.SMOLLM2, file), out / file)
+        _add_tokenizer(out)
 
     return llama_cpp.cached(f"models/{name}", write)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_autocast_enabled
-from torch._C import _is_tracing
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from quant_methods.kernels import reference
@@ -102,12 +102,14 @@ def is_direct(x: Tensor) -> bool:
     """Whether it is a plain CPU tensor that torch neither records nor casts."""
     if is_dynamo_compiling() or type(x) is not Tensor:
         return False
-    return x.is_cpu and not (x.requires_grad or is_autocast_enabled("cpu") or _is_tracing())
+    return x.is_cpu and not (
+        x.requires_grad or is_autocast_enabled("cpu") or _is_tracing() or _len_torch_dispatch_stack()
+    )
 
 
 def _needs_dispatcher(x: Tensor) -> bool:
     recorded = is_compiling() or _is_tracing() or (x.requires_grad and torch.is_grad_enabled())
-    return recorded or type(x) is not Tensor or x.is_meta
+    return recorded or type(x) is not Tensor or x.is_meta or _len_torch_dispatch_stack() > 0
 
 
 def _linear(x: Tensor, data: Tensor, key: str, bias: Tensor | None, exact: bool) -> Tensor:
@@ -181,11 +183,12 @@ def _run_experts(
     return kernel(x, ids, shares, gate_up, down, activation, exact or ALWAYS_EXACT, gate_up_bias)
 
 
-def declare(schema: str, kernel: Any, fake: Any) -> None:
+def declare(schema: str, kernel: Any, fake: Any = None) -> None:
     name, _, signature = schema.partition("(")
     torch.library.define(f"qx::{name}", f"({signature}")
     torch.library.impl(f"qx::{name}", "CompositeExplicitAutograd", kernel)
-    torch.library.register_fake(f"qx::{name}", fake)
+    if fake is not None:
+        torch.library.register_fake(f"qx::{name}", fake)
 
 
 def _rows_like(x: Tensor, width: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """What every family must do, on a folder that holds a GGUF file, about.json and the dense model's output."""
 
+import inspect
 from dataclasses import replace
 
 import peft
@@ -19,6 +20,11 @@ from qx.quantizing.gguf_source import plan_model
 from qx.quantizing.skeleton import Skeleton
 from tests.corpus import about, expected, relative_error
 from tests.gguf import llama
+from tests.replays import counting_runs, own_code
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+# Latent attention expands its whole cache for each token, and Llama 4 finds its experts' rows in Python.
+NOT_REPLAYED = {"deepseek_v2", "deepseek_v3", "llama4_text"}
 
 
 class Sample:
@@ -89,6 +95,27 @@ def check_default_dtype(sample):
     if model.can_generate():
         prompt = sample.inputs["input_ids"][:1, :4]
         assert model.generate(prompt, min_new_tokens=3, max_new_tokens=3, do_sample=False).shape[1] in (4, 7)
+
+
+@torch.no_grad()
+def check_replay(sample):
+    """Token by token in bfloat16, it is as near the dense model with replay as without."""
+    if sample.auto_class is not transformers.AutoModelForCausalLM:
+        return
+    model, ids = sample.load(dtype=torch.bfloat16), sample.inputs["input_ids"]
+
+    def typical_error():
+        cache = transformers.DynamicCache(config=model.config)
+        name = next(name for name in CACHE_NAMES if name in inspect.signature(model.forward).parameters)
+        pieces = ids[:, :2], *ids[:, 2:].split(1, 1)
+        found = torch.cat([model(piece, **{name: cache}, use_cache=True).logits for piece in pieces], 1)
+        return ((found.float() - sample.wanted).norm(dim=-1) / sample.wanted.norm(dim=-1))[:, 3:].median()
+
+    with own_code():
+        own_error = typical_error()
+    with counting_runs() as runs:
+        assert typical_error() < min(0.15, 1.25 * own_error + 0.002)
+    assert bool(runs) != (model.config.model_type in NOT_REPLAYED)
 
 
 def check_saving(sample, folder):

@@ -69,6 +69,12 @@ def test_it_runs_and_generates_in_bfloat16(sample):
 
 
 @pytest.mark.models
+@pytest.mark.parametrize("sample", CASES, indirect=True)
+def test_it_decodes_alike_with_and_without_replay(sample):
+    checks.check_replay(sample)
+
+
+@pytest.mark.models
 @pytest.mark.parametrize("sample", cases_but(NOT_WRITTEN_FROM_DENSE), indirect=True)
 def test_the_dense_model_is_written_as_gguf(sample, tmp_path):
     checks.check_writing_dense(sample, tmp_path)

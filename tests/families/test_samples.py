@@ -19,6 +19,10 @@ def test_it_runs_and_generates_in_bfloat16(sample):
     checks.check_default_dtype(sample)
 
 
+def test_it_decodes_alike_with_and_without_replay(sample):
+    checks.check_replay(sample)
+
+
 def test_it_is_saved_and_loaded_again(sample, tmp_path):
     checks.check_saving(sample, tmp_path)
 

@@ -51,7 +51,7 @@ current_load: ContextVar[Load | None] = ContextVar("current_load", default=None)
 
 def _shortcuts() -> ModuleType | None:
     """None without the C++ extension, which that module imports."""
-    return None if ops.backend_name("cpu") == "reference" else import_module("qx.transformers.shortcuts")
+    return None if ops.backend_name("cpu") == "reference" else import_module("qx.transformers.acceleration")
 
 
 @register_quantizer("qx")

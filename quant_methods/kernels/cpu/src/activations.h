@@ -5,7 +5,7 @@
 namespace qx {
 namespace {
 
-// For x <= 0.
+// For x below 88.
 INLINE F32 exponential(F32 x) {
   const I32 power = to_integer(x * 1.44269504f);
   const F32 t = x - to_float((U32)power) * 0.693359375f + to_float((U32)power) * 2.12194440e-4f;
@@ -20,6 +20,12 @@ INLINE F32 sigmoid(F32 x) {
   return (x < 0 ? small : splat(1)) / (1 + small);
 }
 
+INLINE F32 hyperbolic_tangent(F32 x) {
+  const F32 square = x * x;
+  const F32 series = x + x * square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315)));
+  return square < 0.04f ? series : 2 * sigmoid(2 * x) - 1;
+}
+
 // Abramowitz and Stegun, 7.1.26.
 INLINE F32 normal_distribution(F32 x) {
   const F32 z = magnitude(x) * 0.707106781f, t = 1 / (1 + 0.3275911f * z);
@@ -29,15 +35,14 @@ INLINE F32 normal_distribution(F32 x) {
   return x < 0 ? tail : 1 - tail;
 }
 
+INLINE F32 activate(F32 x, int activation) {
+  if (activation == GELU) return x * normal_distribution(x);
+  return x * sigmoid(activation == SILU ? x : x * (1.595769122f + 0.0713548163f * x * x));
+}
+
 // x *= activation(gates), in whole vectors.
 inline void apply_gates(float* x, const float* gates, int activation, int count) {
-  for (int i = 0; i < count; i += LANES) {
-    const F32 gate = load<F32>(gates + i);
-    const F32 share = activation == GELU
-                          ? normal_distribution(gate)
-                          : sigmoid(activation == SILU ? gate : gate * (1.595769122f + 0.0713548163f * gate * gate));
-    store(x + i, load<F32>(x + i) * (gate * share));
-  }
+  for (int i = 0; i < count; i += LANES) store(x + i, load<F32>(x + i) * activate(load<F32>(gates + i), activation));
 }
 
 }  // namespace

@@ -56,6 +56,9 @@ INLINE void store_floats(uint8_t* to, int64_t index, int dtype, F32 values) {
 // Neither of these touches a byte beyond `count` values.
 inline void read_floats(float* to, const uint8_t* from, int dtype, int count) {
   int index = 0;
+  if (dtype == FLOAT32) return void(std::memcpy(to, from, count * sizeof(float)));
+  if (dtype == BFLOAT16)
+    for (; index + LANES <= count; index += LANES) store(to + index, load_floats(from, index, BFLOAT16));
   for (; index + LANES <= count; index += LANES) store(to + index, load_floats(from, index, dtype));
   if (index == count) return;
   uint8_t rest[sizeof(F32)] = {};
@@ -66,6 +69,7 @@ inline void read_floats(float* to, const uint8_t* from, int dtype, int count) {
 
 inline void write_floats(uint8_t* to, const float* from, int dtype, int count) {
   int index = 0;
+  if (dtype == FLOAT32) return void(std::memcpy(to, from, count * sizeof(float)));
   for (; index + LANES <= count; index += LANES) store_floats(to, index, dtype, load<F32>(from + index));
   if (index == count) return;
   F32 values{};

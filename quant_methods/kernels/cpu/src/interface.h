@@ -7,6 +7,7 @@ namespace qx {
 
 // Each enum follows the order of the names in plan.py.
 enum Dtype { FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E4M3, FLOAT8_E8M0 };
+enum OtherDtype { UINT8 = 16, INT64, BOOL, UNUSABLE };
 enum Activation { SILU, GELU, GELU_TANH };
 enum Codec {
   PLANES_1,
@@ -33,15 +34,17 @@ enum Codec {
   DENSE,
 };
 
-#define QX_SECTIONS(X)                                                                                           \
-  X(codes)                                                                                                       \
-  X(high_codes) X(signs) X(scales) X(subscales) X(zeros) X(minimums) X(subminimums) X(groups) X(tiles) X(values) \
-      X(input_scales) X(pairs) X(angles) X(mix) X(order) X(output_scales)
-#define QX_INTEGERS(X)                                                                                              \
-  X(codec)                                                                                                          \
-  X(rows) X(columns) X(in_start) X(in_features) X(out_start) X(out_features) X(first_output) X(dtype) X(group_size) \
-      X(group_count) X(span_shift) X(subscale_bits) X(zero_bits) X(half_bits) X(step) X(input_scale_dtype)          \
-          X(rotation_rounds) X(rotation_span) X(angle_dtype) X(input_hadamard) X(mix_order) X(output_hadamard)      \
+#define QX_SECTIONS(X)                                                                                             \
+  X(codes)                                                                                                         \
+  X(high_codes)                                                                                                    \
+  X(signs) X(scales) X(subscales) X(zeros) X(minimums) X(subminimums) X(groups) X(tiles) X(values) X(input_scales) \
+      X(pairs) X(angles) X(mix) X(order) X(output_scales)
+#define QX_INTEGERS(X)                                                                                         \
+  X(codec)                                                                                                     \
+  X(rows)                                                                                                      \
+  X(columns) X(in_start) X(in_features) X(out_start) X(out_features) X(first_output) X(dtype) X(group_size)    \
+      X(group_count) X(span_shift) X(subscale_bits) X(zero_bits) X(half_bits) X(step) X(input_scale_dtype)     \
+          X(rotation_rounds) X(rotation_span) X(angle_dtype) X(input_hadamard) X(mix_order) X(output_hadamard) \
               X(output_scale_dtype)
 #define QX_FLOATS(X) X(zero) X(subscale_step) X(subscale_base) X(table_unit) X(table_error)
 
@@ -86,6 +89,7 @@ struct Product {
   const uint8_t* bias = nullptr;   // of the whole layer
   const uint8_t* gates = nullptr;  // laid out like x
   int activation = SILU;
+  int out_dtype = -1, bias_dtype = -1;  // if they are not those of the options
 };
 
 // A tensor of [batch, head, position, contiguous], with strides in bytes.
@@ -97,19 +101,22 @@ struct Heads {
 
 // out[batch, position, head] = softmax(query @ key.T * scale) @ value. The width is a multiple of 16.
 struct Attention {
-  Heads query, key, value, mask;  // the mask is of booleans, or has no data
+  Heads query, key, value, mask;  // the mask may have no data
   uint8_t* out;
   int64_t batches, heads, key_heads, queries, keys, width;
   bool causal;  // query i sees keys 0 to i
   float scale;
+  bool adds_mask = false;        // it has the queries' dtype and is added to the scores; otherwise it is of booleans
+  float soft_cap = 0;            // if set, a score becomes soft_cap * tanh(score / soft_cap)
+  const float* sinks = nullptr;  // for each head, the score of one more key, whose value is zero
 };
 
-// Each row divided by its root mean square, times the weight.
+// Each row divided by its root mean square, times offset + weight. The weight's dtype is the options' other one.
 struct Norm {
   const uint8_t *x, *weight;
   uint8_t* out;
   int64_t rows, width;
-  float epsilon;
+  float epsilon, offset;
 };
 
 // Rotary position embedding, which turns value i of a head with value i + width / 2. `out` is contiguous.
@@ -128,10 +135,73 @@ struct Mixture {
   int64_t tokens, chosen, width;
 };
 
+// A tensor of four axes, with strides in bytes. A stride of 0 repeats a value.
+struct View {
+  uint8_t* data;
+  int dtype;
+  int64_t shape[4], strides[4];
+  uint8_t* at(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
+    return data + i * strides[0] + j * strides[1] + k * strides[2] + l * strides[3];
+  }
+};
+
+// In the order of FUNCTIONS in replay/steps.py.
+#define QX_FUNCTIONS(X)                                                                                           \
+  X(COPY)                                                                                                         \
+  X(ADD) X(SUBTRACT) X(MULTIPLY) X(DIVIDE) X(MAXIMUM) X(MINIMUM) X(EQUAL) X(LESS) X(WHERE) X(POWER) X(EXP) X(LOG) \
+      X(LOG1P) X(SQRT) X(RSQRT) X(ABS) X(FLOOR) X(TANH) X(SIGMOID) X(SOFTPLUS) X(SILU) X(GELU) X(GELU_TANH)
+enum class Function {
+#define X(name) name,
+  QX_FUNCTIONS(X)
+#undef X
+};
+
+// out = function(inputs), value by value, in float32. All have one shape.
+struct Map {
+  Function function;
+  const View *out, *inputs;
+  int count;
+};
+
+// out[i, j, k] = factor times the sum, or the maximum, of x[i, j, k, :].
+struct Reduction {
+  const View &out, &x;
+  bool takes_maximum;
+  float factor;
+};
+
+// A causal convolution of each channel with its own taps. x and out are [1, batch, position, channel], and the weight
+// is [1, 1, channel, tap]. The state, [1, batch, channel, tap], holds the latest inputs and is updated. Without it,
+// zeros come before the first position. The bias, [1, 1, 1, channel], is optional too.
+struct Convolution {
+  const View &out, &x, &weight, &bias, &state;
+  bool applies_silu;
+};
+constexpr int MOST_TAPS = 8;
+
+// A recurrence over positions. The states are contiguous float32 of [batch, head, rows, width] and may be one tensor.
+// The width is a multiple of 16. The others are [batch, position, head, contiguous], and keys and queries may have
+// fewer heads. For each position:
+//
+//   delta rule:  S = exp(decay) * S;  S += outer(key, rate * (value - key @ S));  out = query @ S / sqrt(rows)
+//                with the key and the query scaled to length 1
+//   state space: S = exp(decay) * S + outer(rate * value, key);  out = S @ query
+struct Recurrence {
+  const View &out, &next_state, &state, &query, &key, &value, &decay, &rate;
+  bool is_delta_rule;
+};
+
+// Threads that wait inside one parallel region. `share` calls work(context, thread) on the caller and on those of them
+// that come in time, and returns when all of these are done.
+struct Team {
+  void (*share)(Team* team, void (*work)(void*, int), void* context);
+};
+
 struct Options {
   int dtype = 0, other_dtype = 0;  // of the activations, and of a bias or shares
   bool exact = false;
   int threads = 1;
+  Team* team = nullptr;
 };
 
 // Each returns false if it ran out of memory.
@@ -145,13 +215,17 @@ struct Kernels {
   bool (*normalize)(const Norm& norm, const Options& options);
   bool (*rotate)(const Rotary& rotary, const Options& options);
   bool (*mix_rows)(const Mixture& mixture, const Options& options);
+  bool (*map)(const Map& map, const Options& options);
+  bool (*reduce_rows)(const Reduction& reduction, const Options& options);
+  bool (*convolve)(const Convolution& convolution, const Options& options);
+  bool (*recur)(const Recurrence& recurrence, const Options& options);
 };
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
 
 // Finds the threads of a torch that is loaded and built with OpenMP. Without them, `parallel` uses the caller's alone.
 bool share_torch_threads();
-// Calls work(context, thread) on up to `threads` of torch's threads. They all run at the same time, so they may wait for
-// one another.
+// Calls work(context, thread) on up to `threads` of torch's threads. They all run at the same time, so they may wait
+// for one another.
 void parallel(int threads, void (*work)(void*, int), void* context);
 // Inside `work`: how many threads run it, numbered from 0. It can be fewer than were asked for.
 int team_size();

@@ -30,11 +30,12 @@ struct Job {
   enum Form { FLOATS, INT16, INT8 };  // of the activations
   const Product* product;
   int64_t first_row;
-  int rows, chunks, width;  // `width` outputs make one task
+  int rows, chunks, width, tasks;  // `width` outputs make one task
   Form form;
   bool exact;
   uint8_t* inputs;
-  Int8Rows bytes;  // the inputs, if they are int8
+  Int8Rows bytes;     // the inputs, if they are int8
+  const Job* lender;  // an earlier job whose prepared inputs serve this one too
 
   Job() = default;
   Job(const Product& whole, int64_t first, int count, const Options& options)
@@ -42,11 +43,13 @@ struct Job {
         first_row(first),
         rows(count),
         chunks(chunks_of(part())),
-        width(max(TILE, part().output_hadamard)),
+        width(max(is_short_and_dense() ? DENSE_OUTPUTS : TILE, part().output_hadamard)),
+        tasks(ceil_div(part().rows, width)),
         form(FLOATS),
         exact(options.exact || options.dtype == FLOAT32),
         inputs(),
-        bytes{rows, chunks, {}, {}, {}} {
+        bytes{rows, chunks, {}, {}, {}},
+        lender() {
 #if QX_INT8
     if (exact || part().codec == DENSE) return;
     if (fits_int8(part()) || (is_trellis() && rows >= PANEL_ROWS && !PAIRS_SATURATE))
@@ -58,17 +61,36 @@ struct Job {
 
   const Part& part() const { return *product->weight.part; }
   bool is_trellis() const { return part().codec >= TRELLIS_3INST && part().codec <= TRELLIS_MUL1; }
-  int tasks() const { return ceil_div(part().rows, width); }
+  // A router or an adapter's first matrix has too few tiles to share out.
+  bool is_short_and_dense() const {
+    return part().codec == DENSE && part().rows <= 4 * TILE && !part().output_hadamard;
+  }
   int64_t stride() const { return chunks * CHUNK + 16; }  // rows a power of two apart would share cache sets
   size_t input_bytes() const {
     if (form == INT8) return bytes.bytes();
     return rows * (form == INT16 ? round_up(chunks, SPAN) * sizeof(Int16Chunk) : stride() * sizeof(float));
   }
   void place_inputs(uint8_t* memory) {
-    inputs = memory;
-    if (form == INT8) bytes.place(memory);
+    inputs = lender ? lender->inputs : memory;
+    if (lender) bytes = lender->bytes;
+    if (!lender && form == INT8) bytes.place(memory);
   }
-  size_t thread_floats() const { return max<size_t>(2 * stride(), size_t(rows + 2) * width); }
+  size_t thread_floats() const { return max<size_t>(2 * stride(), size_t(rows + 2) * max(width, TILE)); }
+
+#if QX_INT8
+  Int8Form rounding() const { return is_trellis() ? Int8Form{CHUNK, -BYTE_EXCESS, false} : int8_form(part()); }
+#endif
+  bool has_inputs_of(const Job& other) const {
+    const Product &mine = *product, &theirs = *other.product;
+    const bool same_rows = mine.x == theirs.x && mine.x_stride == theirs.x_stride && first_row == other.first_row &&
+                           rows == other.rows && !mine.gates && !theirs.gates;
+    if (!same_rows || form != other.form || part().columns != other.part().columns) return false;
+    if (changes_input(part()) || changes_input(other.part())) return false;
+#if QX_INT8
+    if (form == INT8) return rounding() == other.rounding();
+#endif
+    return true;
+  }
 
   void prepare(int row, const Options& options, float* buffer) const {
     float* const x = transform_input(*product, first_row + row, options.dtype, buffer, buffer + stride());
@@ -76,8 +98,7 @@ struct Job {
     if (form == INT16) round_to_int16(x, chunks, rows, row, reinterpret_cast<Int16Chunk*>(inputs));
 #if QX_INT8
     if (form != INT8) return;
-    const Int8Form wanted = is_trellis() ? Int8Form{CHUNK, -BYTE_EXCESS, false} : int8_form(part());
-    round_to_int8(x, row, wanted, bytes, x == buffer ? buffer + stride() : buffer);
+    round_to_int8(x, row, rounding(), bytes, x == buffer ? buffer + stride() : buffer);
 #endif
   }
 
@@ -93,15 +114,18 @@ struct Job {
     }
 #endif
     const auto* x = reinterpret_cast<float*>(inputs);
-    if (part().codec == DENSE) return multiply_dense(weight, tile, x, stride(), rows, out);
+    if (part().codec == DENSE) return multiply_dense(weight, tile * TILE, TILE, x, stride(), rows, out);
     if (const OneRow one_row = rows == 1 ? one_row_of(part(), exact) : nullptr) return one_row(weight, tile, x, out);
     multiply_float_panels(decoder_of(part(), exact), weight, tile, x, stride(), rows, out);
   }
 
   void compute(int task, const Options& options, float* buffer) const {
     const int first = task * width, count = min(width, part().rows - first), tiles = ceil_div(count, TILE);
-    float *const y = buffer + rows * width, *const spare = y + width;
-    for (int i = 0; i < tiles; i++) multiply_tile(first / TILE + i, buffer + i * rows * TILE);
+    float *const y = buffer + rows * max(width, TILE), *const spare = y + max(width, TILE);
+    if (width < TILE)
+      multiply_dense(product->weight, first, width, reinterpret_cast<float*>(inputs), stride(), rows, buffer);
+    else
+      for (int i = 0; i < tiles; i++) multiply_tile(first / TILE + i, buffer + i * rows * TILE);
     for (int row = 0; row < rows; row++) {
       for (int i = 0; i < tiles; i++) std::memcpy(y + i * TILE, buffer + (i * rows + row) * TILE, TILE * sizeof(float));
       finish_output(*product, options, first_row + row, first, count, y, spare);

@@ -1,7 +1,9 @@
 // The entry points, and how their work is shared among threads. Each isa_*.cpp compiles this for its instruction set.
 #pragma once
 #include "attention.h"
+#include "elementwise.h"
 #include "job.h"
+#include "recurrent.h"
 #include "rowwise.h"
 
 namespace qx {
@@ -13,7 +15,13 @@ constexpr size_t BATCH_BYTES = 1 << 19;  // of prepared activations, which shoul
 
 // Calls work(index, thread) for each index. A thread takes its own share in order, which streams well from memory, and
 // then helps the others, so that all finish together.
-template <class Work> void for_each(int64_t count, int64_t useful_threads, int threads, Work work) {
+// Sharing pays from two units of the job's size on, and much sooner if the threads are already waiting.
+template <class Work> void for_each(int64_t count, int64_t size, int64_t unit, const Options& options, Work work) {
+  const int threads = options.threads;
+  if (threads == 1 || count == 1 || size < (options.team ? unit / 4 : 2 * unit)) {
+    for (int64_t index = 0; index < count; index++) work(index, 0);
+    return;
+  }
   struct alignas(128) Share {
     int64_t next, end;
   };
@@ -22,7 +30,7 @@ template <class Work> void for_each(int64_t count, int64_t useful_threads, int t
     int threads;
     Share shares[MOST_SHARES];
   } all;
-  all.work = &work, all.threads = min(count, useful_threads) > 1 ? min(threads, MOST_SHARES) : 1;
+  all.work = &work, all.threads = min(threads, MOST_SHARES);
   for (int i = 0; i < all.threads; i++) all.shares[i] = {count * i / all.threads, count * (i + 1) / all.threads};
   const auto run = [](void* context, int thread) {
     auto& shared = *static_cast<decltype(all)*>(context);
@@ -33,33 +41,40 @@ template <class Work> void for_each(int64_t count, int64_t useful_threads, int t
           (*shared.work)(index, thread);
     }
   };
-  parallel(all.threads > 1 ? threads : 1, run, &all);
+  if (options.team) return options.team->share(options.team, run, &all);
+  parallel(threads, run, &all);
 }
 
 inline bool run_batch(Job* jobs, int count, const Options& options) {
   size_t input_bytes = 0, thread_floats = 0;
   int64_t rows = 0, tasks = 0, inputs = 0, weights = 0;
-  for (const Job* job = jobs; job < jobs + count; job++) {
-    input_bytes += round_up(job->input_bytes(), 64);
+  for (Job* job = jobs; job < jobs + count; job++) {
+    for (const Job* other = jobs; other < job && !job->lender; other++)
+      if (job->has_inputs_of(*other)) job->lender = other;
     thread_floats = max<size_t>(thread_floats, round_up(job->thread_floats(), 32));
-    rows += job->rows, tasks += job->tasks();
-    inputs += int64_t{job->rows} * job->part().columns;
+    tasks += job->tasks;
     weights += int64_t{job->rows} * job->part().columns * job->part().rows;
+    if (job->lender) continue;
+    input_bytes += round_up(job->input_bytes(), 64);
+    rows += job->rows;
+    inputs += int64_t{job->rows} * job->part().columns;
   }
   uint8_t* memory = scratch(input_bytes + options.threads * thread_floats * sizeof(float));
   if (!memory) return false;
-  for (Job* job = jobs; job < jobs + count; job++)
-    job->place_inputs(memory), memory += round_up(job->input_bytes(), 64);
+  for (Job* job = jobs; job < jobs + count; job++) {
+    job->place_inputs(memory);
+    if (!job->lender) memory += round_up(job->input_bytes(), 64);
+  }
   float* const buffers = reinterpret_cast<float*>(memory);
 
-  for_each(rows, inputs / INPUTS_PER_THREAD, options.threads, [&](int64_t row, int thread) {
+  for_each(rows, inputs, INPUTS_PER_THREAD, options, [&](int64_t row, int thread) {
     const Job* job = jobs;
-    while (row >= job->rows) row -= job++->rows;
+    for (; job->lender || row >= job->rows; job++) row -= job->lender ? 0 : job->rows;
     job->prepare(row, options, buffers + thread * thread_floats);
   });
-  for_each(tasks, weights / WEIGHTS_PER_THREAD, options.threads, [&](int64_t task, int thread) {
+  for_each(tasks, weights, WEIGHTS_PER_THREAD, options, [&](int64_t task, int thread) {
     const Job* job = jobs;
-    while (task >= job->tasks()) task -= job++->tasks();
+    while (task >= job->tasks) task -= job++->tasks;
     job->compute(task, options, buffers + thread * thread_floats);
   });
   return true;
@@ -97,15 +112,14 @@ template <class Use> INLINE void visit_columns(Weight weight, int tile, int firs
 bool decode(Weight weight, int first_row, int rows, uint8_t* out, const Options& options) {
   const int tiles = ceil_div(rows, TILE), chunks = chunks_of(*weight.part);
   const int64_t weights = int64_t{rows} * weight.part->columns;
-  for_each(ceil_div(chunks, PANEL_CHUNKS) * tiles, weights / WEIGHTS_PER_THREAD, options.threads,
-           [&](int64_t index, int) {
-             const int tile = index % tiles, first = index / tiles * PANEL_CHUNKS;
-             visit_columns(weight, first_row / TILE + tile, first, min(first + PANEL_CHUNKS, chunks),
-                           [&](int64_t column, const float* values) {
-                             UNROLL for (int lane = 0; lane < TILE; lane += LANES) store_floats(
-                                 out, (column * tiles + tile) * TILE + lane, options.dtype, load<F32>(values + lane));
-                           });
-           });
+  for_each(ceil_div(chunks, PANEL_CHUNKS) * tiles, weights, WEIGHTS_PER_THREAD, options, [&](int64_t index, int) {
+    const int tile = index % tiles, first = index / tiles * PANEL_CHUNKS;
+    visit_columns(weight, first_row / TILE + tile, first, min(first + PANEL_CHUNKS, chunks),
+                  [&](int64_t column, const float* values) {
+                    UNROLL for (int lane = 0; lane < TILE; lane += LANES) store_floats(
+                        out, (column * tiles + tile) * TILE + lane, options.dtype, load<F32>(values + lane));
+                  });
+  });
   return true;
 }
 
@@ -113,7 +127,7 @@ bool lookup(Weight weight, const int64_t* ids, int64_t count, uint8_t* out, cons
   const Part& part = *weight.part;
   float* const buffers = reinterpret_cast<float*>(scratch(size_t(options.threads) * part.columns * sizeof(float)));
   if (!buffers) return false;
-  for_each(count, count / 2, options.threads, [&](int64_t index, int thread) {
+  for_each(count, count, 2, options, [&](int64_t index, int thread) {
     const int row = ids[index] + part.out_start;
     float* const found = buffers + int64_t{thread} * part.columns;
     visit_columns(weight, row / TILE, 0, chunks_of(part),
@@ -131,7 +145,7 @@ bool attention(const Attention& a, const Options& options) {
                 tasks = a.batches * a.key_heads * blocks;
   const auto kernel = options.dtype == BFLOAT16 ? (rows == 1 ? attend<BFLOAT16, 1> : attend<BFLOAT16, 4>)
                                                 : (rows == 1 ? attend<FLOAT16, 1> : attend<FLOAT16, 4>);
-  for_each(tasks, tasks * a.keys * a.width * 16 / WEIGHTS_PER_THREAD, options.threads, [&](int64_t task, int thread) {
+  for_each(tasks, tasks * a.keys * a.width * 16, WEIGHTS_PER_THREAD, options, [&](int64_t task, int thread) {
     const int64_t head = task / blocks;
     kernel(a, head / a.key_heads, head % a.key_heads, task % blocks * 4, buffers + thread * attention_floats(a));
   });
@@ -144,14 +158,14 @@ bool for_each_row(int64_t rows, int64_t width, int64_t values, const Options& op
   const int64_t floats = 4 * row_floats(width) + 16;
   float* const buffers = reinterpret_cast<float*>(scratch(options.threads * floats * sizeof(float)));
   if (!buffers) return false;
-  for_each(rows, values / INPUTS_PER_THREAD, options.threads,
+  for_each(rows, values, INPUTS_PER_THREAD, options,
            [&](int64_t row, int thread) { work(row, buffers + thread * floats); });
   return true;
 }
 
 bool normalize(const Norm& norm, const Options& options) {
   return for_each_row(norm.rows, norm.width, norm.rows * norm.width, options,
-                      [&](int64_t row, float* buffer) { normalize_row(norm, row, options.dtype, buffer); });
+                      [&](int64_t row, float* buffer) { normalize_row(norm, row, options, buffer); });
 }
 
 bool rotate(const Rotary& rotary, const Options& options) {
@@ -165,7 +179,51 @@ bool mix_rows(const Mixture& mixture, const Options& options) {
                       [&](int64_t token, float* buffer) { mix_row(mixture, token, options, buffer); });
 }
 
-constexpr Kernels KERNELS = {multiply, decode, lookup, attention, normalize, rotate, mix_rows};
+bool map(const Map& map, const Options& options) {
+  const int64_t* shape = map.out->shape;
+  const int64_t rows = shape[1] * shape[2], values = shape[0] * rows * shape[3];
+  const auto map_row = row_mapper(map);
+  for_each(shape[0] * shape[1], values, 16 * INPUTS_PER_THREAD, options, [&](int64_t index, int) {
+    for (int64_t row = 0; row < shape[2]; row++) map_row(map, index / shape[1], index % shape[1], row);
+  });
+  return true;
+}
+
+bool reduce_rows(const Reduction& reduction, const Options& options) {
+  const int64_t* shape = reduction.x.shape;
+  const int64_t values = shape[0] * shape[1] * shape[2] * shape[3];
+  for_each(shape[0] * shape[1], values, 16 * INPUTS_PER_THREAD, options, [&](int64_t index, int) {
+    for (int64_t row = 0; row < shape[2]; row++) reduce_row(reduction, index / shape[1], index % shape[1], row);
+  });
+  return true;
+}
+
+bool convolve(const Convolution& convolution, const Options& options) {
+  const int64_t* shape = convolution.x.shape;
+  const int64_t blocks = ceil_div(shape[3], CHANNEL_BLOCK), taps = convolution.weight.shape[3];
+  const auto kernel = taps == 4 ? convolve_block<4> : taps == 3 ? convolve_block<3> : convolve_block<0>;
+  for_each(shape[1] * blocks, shape[1] * shape[2] * shape[3], INPUTS_PER_THREAD, options,
+           [&](int64_t index, int) { kernel(convolution, index / blocks, index % blocks * CHANNEL_BLOCK); });
+  return true;
+}
+
+bool recur(const Recurrence& recurrence, const Options& options) {
+  const int64_t* shape = recurrence.next_state.shape;
+  const int64_t floats = recurrence_floats(recurrence), heads = shape[0] * shape[1];
+  float* const buffers = reinterpret_cast<float*>(scratch(options.threads * floats * sizeof(float)));
+  if (!buffers) return false;
+  const auto kernel = !recurrence.is_delta_rule     ? run_state_space
+                      : shape[3] % (4 * LANES) == 0 ? run_delta_rule<4>
+                                                    : run_delta_rule<16 / LANES>;
+  for_each(heads, heads * shape[2] * shape[3] * recurrence.out.shape[1], WEIGHTS_PER_THREAD, options,
+           [&](int64_t head, int thread) {
+             kernel(recurrence, head / shape[1], head % shape[1], buffers + thread * floats);
+           });
+  return true;
+}
+
+constexpr Kernels KERNELS = {multiply, decode, lookup,      attention, normalize, rotate,
+                             mix_rows, map,    reduce_rows, convolve,  recur};
 
 }  // namespace
 }  // namespace qx

@@ -2,8 +2,10 @@
 #include <atomic>
 #include <thread>
 
+#include "interpreter.h"
 #include "layer_calls.h"
 #include "repacking.h"
+#include "watch.h"
 #include "weight_calls.h"
 
 namespace {
@@ -71,9 +73,16 @@ PyMethodDef METHODS[] = {
     method<kernel<experts>, 9>("experts"),
     method<kernel<decode>, 7>("decode"),
     method<kernel<lookup>, 6>("lookup"),
-    method<kernel<attention>, 8>("attention"),
-    method<kernel<normalize>, 5>("normalize"),
+    method<kernel<attention>, 10>("attention"),
+    method<kernel<normalize>, 6>("normalize"),
     method<kernel<rotate>, 5>("rotate"),
+    method<kernel<convolve>, 7>("convolve"),
+    method<kernel<recur>, 9>("recur"),
+    method<make_program, 2>("program"),
+    method<bind_program, 2>("bind"),
+    method<kernel<run_programs>, 3>("run"),
+    method<make_watch, 1>("watch"),
+    method<is_unchanged, 1>("is_unchanged"),
     method<kernel<repack>, 6>("repack"),
     {},
 };

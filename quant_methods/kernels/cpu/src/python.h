@@ -63,8 +63,6 @@ void import_tensors() {
              PyUnicode_InternFromString("new_empty")};
 }
 
-enum OtherDtype { UINT8 = 16, INT64, BOOL, UNUSABLE };  // beside `Dtype`
-
 // A tensor's memory. Anything but a tensor in the CPU's memory has the dtype UNUSABLE and no axes.
 struct Tensor : Description {
   PyObject* object;
@@ -123,6 +121,16 @@ struct Tensor : Description {
   }
   PyObject* release() { return owned.release(); }
 };
+
+// With axes of one entry in front, to make four. A tensor that is absent has no data.
+View view_of(const Tensor& tensor) {
+  View view{tensor.data, tensor.dtype, {1, 1, 1, 1}, {}};
+  for (int axis = std::max(0, tensor.ndim - 4); axis < tensor.ndim; axis++) {
+    view.shape[axis + 4 - tensor.ndim] = tensor.shape[axis];
+    view.strides[axis + 4 - tensor.ndim] = tensor.strides[axis] * tensor.size();
+  }
+  return view;
+}
 
 Tensor contiguous(PyObject* object, int axes = INT32_MAX) {
   if (Tensor tensor(object); tensor.is_contiguous(axes)) return tensor;

@@ -69,6 +69,10 @@ struct Int8Form {
   float sum_factor;
   bool limit_pairs;
   float weight_error = 0;  // what rounding its table has already spent of the budget
+  bool operator==(const Int8Form& other) const {
+    return step == other.step && sum_factor == other.sum_factor && limit_pairs == other.limit_pairs &&
+           weight_error == other.weight_error;
+  }
 };
 
 INLINE void round_int8_chunk(const float* x, Int8Form form, Int8Chunk& to) {

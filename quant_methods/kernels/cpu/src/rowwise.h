@@ -7,16 +7,18 @@ namespace {
 
 INLINE int64_t row_floats(int64_t width) { return round_up(width, 16); }
 
-inline void normalize_row(const Norm& norm, int64_t row, int dtype, float* buffer) {
+inline void normalize_row(const Norm& norm, int64_t row, const Options& options, float* buffer) {
+  const int dtype = options.dtype;
   const int64_t width = norm.width, offset = row * width * size_of(dtype);
   float *const x = buffer, *const weight = x + row_floats(width);
   std::memset(weight - 16, 0, 16 * sizeof(float));
   read_floats(x, norm.x + offset, dtype, width);
-  read_floats(weight, norm.weight, dtype, width);
+  read_floats(weight, norm.weight, options.other_dtype, width);
   F32 squares{};
   for (int i = 0; i < width; i += LANES) squares += load<F32>(x + i) * load<F32>(x + i);
   const float factor = 1 / __builtin_sqrtf(sum(squares) / width + norm.epsilon);
-  for (int i = 0; i < width; i += LANES) store(x + i, load<F32>(x + i) * factor * load<F32>(weight + i));
+  for (int i = 0; i < width; i += LANES)
+    store(x + i, load<F32>(x + i) * factor * (load<F32>(weight + i) + norm.offset));
   write_floats(norm.out + offset, x, dtype, width);
 }
 

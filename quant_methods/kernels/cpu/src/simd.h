@@ -89,6 +89,17 @@ template <class V> INLINE auto sum(V values) {
   return reduce(values, [](V a, V b) { return a + b; });
 }
 
+// Lane i of the result is the sum of vector i % 4.
+INLINE F32 sum_each_of_four(const F32* vectors) {
+  const auto merge = [](F32 a, F32 b, int bit) INLINED {
+    const auto second = (lane_numbers() & bit) != 0;
+    return (second ? b : a) + permute(second ? a : b, lane_numbers() ^ bit);
+  };
+  F32 sums = merge(merge(vectors[0], vectors[1], 1), merge(vectors[2], vectors[3], 1), 2);
+  UNROLL for (int distance = 4; distance < LANES; distance *= 2) sums += permute(sums, lane_numbers() ^ distance);
+  return sums;
+}
+
 // Keeps a running sum in its register: left alone, the compiler regroups unrolled sums and spills their terms.
 template <class V> INLINE void pin([[maybe_unused]] V& value) {
 #if QX_EMULATED

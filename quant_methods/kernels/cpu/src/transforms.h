@@ -75,6 +75,11 @@ inline void reorder(Weight weight, const float* x, float* out) {
   for (uint32_t i = 0; i < columns; i++) out[i] = x[min(load<uint32_t>(order + 4 * i), columns - 1)];
 }
 
+INLINE bool changes_input(const Part& part) {
+  return part.in_features != part.columns || part.input_scales.present() || part.rotation_rounds ||
+         part.input_hadamard || part.mix_order || part.order.present();
+}
+
 // One row of the layer's input as the matrix's, padded with zeros to whole chunks. Returns `x` or `spare`.
 inline float* transform_input(const Product& product, int64_t row, int dtype, float* x, float* spare) {
   const Weight weight = product.weight;
@@ -114,10 +119,12 @@ inline void finish_output(const Product& product, const Options& options, int64_
   const int64_t place = part.first_output + low - part.out_start;
   y += low - first;
   if (product.bias) {
-    read_floats(spare, product.bias + place * size_of(options.other_dtype), options.other_dtype, kept);
+    const int dtype = product.bias_dtype < 0 ? options.other_dtype : product.bias_dtype;
+    read_floats(spare, product.bias + place * size_of(dtype), dtype, kept);
     for (int i = 0; i < kept; i++) y[i] += spare[i];
   }
-  write_floats(product.out + (row * product.out_stride + place) * size_of(options.dtype), y, options.dtype, kept);
+  const int dtype = product.out_dtype < 0 ? options.dtype : product.out_dtype;
+  write_floats(product.out + (row * product.out_stride + place) * size_of(dtype), y, dtype, kept);
 }
 
 }  // namespace

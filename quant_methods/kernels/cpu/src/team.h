@@ -1,0 +1,70 @@
+// One parallel region for a whole decoding step. Thread 0 goes through the step, and the others spin until it shares
+// some work. It waits only for threads that have joined that work, so one that the system has put aside delays nothing.
+#pragma once
+#include <atomic>
+#include <thread>
+
+#include "interface.h"
+
+namespace qx {
+namespace {
+
+class Spinner {
+  int turns = 0;
+
+ public:
+  void wait() {
+    if (++turns > 2000) return std::this_thread::yield();  // another program may need the core
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+};
+
+class SpinningTeam : public Team {
+  // The low bits of `state` count the threads inside the work, and the high ones count the works.
+  static constexpr uint64_t INSIDE = 0xFFFF, OPEN = 1 << 16, DISBANDED = 1 << 17, WORK = 1 << 18;
+  alignas(128) std::atomic<uint64_t> state{0};
+  void (*work)(void*, int) = nullptr;
+  void* context = nullptr;
+
+  static void share_work(Team* team, void (*work)(void*, int), void* context) {
+    auto& self = *static_cast<SpinningTeam*>(team);
+    self.work = work, self.context = context;
+    self.state.fetch_add(WORK + OPEN);
+    work(context, 0);
+    self.state.fetch_sub(OPEN);
+    for (Spinner spinner; self.state.load() & INSIDE;) spinner.wait();
+  }
+
+  void serve(int thread) {
+    for (uint64_t done = 0;;) {
+      uint64_t seen = state.load();
+      for (Spinner spinner; !(seen & DISBANDED) && !(seen & OPEN && seen / WORK != done); seen = state.load())
+        spinner.wait();
+      if (seen & DISBANDED) return;
+      if (!state.compare_exchange_weak(seen, seen + 1)) continue;
+      work(context, thread);
+      state.fetch_sub(1);
+      done = seen / WORK;
+    }
+  }
+
+ public:
+  SpinningTeam() : Team{share_work} {}
+
+  // Calls lead() on this thread, with the others at its service. It must not throw.
+  template <class Lead> void run(int threads, Lead lead) {
+    auto body = [&](int thread) {
+      if (thread) return serve(thread);
+      lead();
+      state.fetch_or(DISBANDED);
+    };
+    parallel(threads, [](void* data, int thread) { (*static_cast<decltype(body)*>(data))(thread); }, &body);
+  }
+};
+
+}  // namespace
+}  // namespace qx
