@@ -119,11 +119,10 @@ DEEPSEEK_V4 = Case(
     HEADS
     | layers(SLIDING, "compressed_sparse_attention", "heavily_compressed_attention")
     | {"mlp_layer_types": ["hash_moe", "moe", "moe"], "max_position_embeddings": 256, "rms_norm_eps": 1e-3}
-    | {"head_dim": 128, "partial_rotary_factor": 0.5, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32}
+    | {"head_dim": 256, "partial_rotary_factor": 0.25, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32}
     | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "swiglu_limit": 1.5}
     | {"index_n_heads": 8, "index_head_dim": 128, "index_topk": 3, "sliding_window": 6, "hc_sinkhorn_iters": 5}
     | {"rope_theta": 500.0, "compress_rope_theta": 3000.0, "rope_parameters": V4_YARN},
-    "Q8_0",
     published={"rope_parameters": V4_YARN, "num_hash_layers": 1, "compress_ratios": [0, 4, 128, 0]},
     layout="deepseek_v4",
     mxfp4_experts=True,

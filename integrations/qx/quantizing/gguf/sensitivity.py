@@ -31,7 +31,7 @@ def row_sensitivities(
     generator = torch.Generator(skeleton.device).manual_seed(seed)
 
     def add(module: nn.Module, gradient: Tensor) -> None:
-        sums[module] += gradient.flatten(0, -2).square().sum(0)
+        sums[module] += gradient.reshape(-1, len(sums[module])).square().sum(0)  # a grouped layer has an axis more
 
     def add_by_token(module: nn.Module, ids: Tensor, gains: Tensor, gradient: Tensor) -> None:
         sums[module].index_add_(0, ids.flatten(), (gradient.square().mean(-1) * gains.square()).flatten())
