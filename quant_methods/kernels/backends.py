@@ -7,8 +7,6 @@ import warnings
 from functools import cache
 from types import ModuleType
 
-import torch
-
 from quant_methods.kernels import reference
 
 _choosing = threading.Lock()
@@ -27,6 +25,14 @@ def _choose(device_type: str) -> ModuleType:
     return _cuda_backend() if device_type == "cuda" else reference
 
 
+def forbid_reference() -> None:
+    """From now on, stop where the reference would stand in on a GPU. No CUDA graph can capture it."""
+    kernels = backend("cuda")
+    if kernels is reference:
+        raise RuntimeError("qx needs Triton to serve on a GPU, and it did not load; the warning above says why")
+    kernels.selfcheck.may_fall_back = False
+
+
 def _cpu_backend() -> ModuleType:
     try:
         from quant_methods.kernels import cpu
@@ -42,9 +48,6 @@ def _cpu_backend() -> ModuleType:
 
 
 def _cuda_backend() -> ModuleType:
-    if torch.version.hip:
-        warnings.warn("qx is on its slow reference kernels, because its GPU kernels are for NVIDIA only.", stacklevel=2)
-        return reference
     try:
         from quant_methods.kernels import triton
     except ImportError as error:

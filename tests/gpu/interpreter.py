@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language import target_info
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
-from quant_methods.kernels.triton import description, mixture, tiles
+from quant_methods.kernels.triton import description, mixture, planning, tiles
 
-EMULATED = tiles.Hardware(processors=2, hopper=True)
+EMULATED = tiles.Hardware(processors=2, generation="hopper")
 
 
 class Memory:
@@ -55,12 +56,13 @@ def install(patch):
         memory.tables.append(extent(found := original(*args)))
         return found
 
-    @wrap(mixture, "_project_each")
-    def project_each(original, weights, *args):
-        weights = [type(weight)(weight.layout, mixture.aligned(weight.data)) for weight in weights]
-        memory.experts = [extent(weight.data) for weight in weights]
-        original(weights, *args)
-        memory.experts = []
+    def plan_for(original, gate_up, down, device):
+        plan = original(gate_up, down, device)
+        memory.experts = [extent(data) for data in (*(weight.data for weight in (*gate_up, *down)), *plan.copies)]
+        return plan
+
+    wrap(planning, "plan_for")(plan_for)
+    patch.setattr(mixture, "plan_for", planning.plan_for)
 
     @wrap(InterpreterBuilder, "create_masked_load")
     def load(original, builder, pointers, mask, *args):
@@ -98,6 +100,7 @@ def install(patch):
     patch.setattr(InterpreterBuilder, "create_fma", fused_multiply_add)
     patch.setattr(InterpreterBuilder, "create_inline_asm", inline_assembly)
     patch.setattr(tiles, "hardware", lambda device: EMULATED)
+    patch.setattr(target_info, "current_target", lambda: None)
     _speed_up(patch)
 
 

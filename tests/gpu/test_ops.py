@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from quant_methods.kernels import ops, reference
-from quant_methods.kernels.triton import multiplying, selfcheck
+from quant_methods.kernels import backends, ops, reference
+from quant_methods.kernels.triton import mixture, multiplying, selfcheck
 from quant_methods.weights.layout import Layout
 from quant_methods.weights.matrices import Grouped
 from quant_methods.weights.packed import PackedWeight
@@ -36,7 +36,7 @@ def test_every_op_passes_its_check(device, weight):
     arguments = x.detach(), torch.tensor([[2], [0]], device=device), x.detach()[:, :1], gate_up, down, "silu", True
     assert relative_error(ops.experts(*arguments), reference.experts(*arguments)) < 1e-5
     assert ops.backend_name(device) == "triton"
-    assert list(selfcheck._passed.values()) == [True] * 5
+    assert list(selfcheck._passed.values()) == [True] * 6
 
 
 @pytest.mark.parametrize("fault", ["is off by", "could not run"])
@@ -51,6 +51,23 @@ def test_a_faulty_kernel_is_named_once_and_replaced(device, weight, monkeypatch,
     assert len(caught) == 1 and torch.equal(state, torch.get_rng_state())
     for y in results:
         checks.assert_close(y, x.cpu().double() @ checks.dense(weight).T, torch.float32)
+
+
+def test_a_server_stops_at_a_faulty_kernel(device, weight, monkeypatch):
+    monkeypatch.setattr(multiplying, "project", lambda operand, x, out, bias: out.fill_(1))
+    monkeypatch.setattr(selfcheck, "may_fall_back", True)
+    backends.forbid_reference()
+    with pytest.raises(selfcheck.KernelError, match=r"`linear` for .*Grouped.* is off by .*`qx doctor --gpu`"):
+        ops.linear(torch.randn(2, 64, device=device), weight.data, weight.layout)
+
+
+def test_experts_are_checked_on_one_token_though_many_come_first(device, monkeypatch):
+    combine = mixture.run
+    monkeypatch.setattr(mixture, "run", lambda plan, x, *rest: combine(plan, x, *rest) * (2 if len(x) == 1 else 1))
+    gate_up, down = ([checks.moved(each, device) for each in weights] for weights in expert_weights("fused"))
+    x, ids = torch.randn(4, 64, device=device), torch.zeros(4, 1, dtype=torch.int64, device=device)
+    with pytest.warns(selfcheck.KernelWarning, match="`experts` for .* is off by"):
+        ops.experts(x, ids, x[:, :1], gate_up, down, "silu")
 
 
 def test_an_expert_of_the_wrong_size_is_refused(device):

@@ -5,6 +5,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from triton.backends.compiler import GPUTarget
+from triton.language import target_info
+from triton.runtime.interpreter import InterpreterBuilder
 
 from quant_methods.kernels import reference
 from quant_methods.kernels.triton import dequantizing, mixture, multiplying, tiles
@@ -25,17 +28,18 @@ def weight_of(part, device):
 
 
 @pytest.mark.parametrize("dtype", checks.DTYPES, ids=str)
-@pytest.mark.parametrize("count", [1, 17, 70, tiles.FUSED_TOKENS + 1])
+@pytest.mark.parametrize("count", [1, 17, 70, 140, tiles.FUSED_TOKENS + 1])
 def test_every_batch_size(device, count, dtype):
     weight = weight_of(Grouped(21, 72, 4, 32, zero=None), device)
     checks.check_linear(weight, count, dtype, biased=count > 1)
     checks.check_transposed(weight, count, dtype)
 
 
-@pytest.mark.parametrize("hopper", [False, True])
-def test_a_narrow_output_is_split_along_the_input(device, monkeypatch, hopper):
-    monkeypatch.setattr(tiles, "hardware", lambda device: tiles.Hardware(132, hopper))
-    checks.check_linear(weight_of(Grouped(20, 600, 4, 32, zero=None), device), 2, torch.bfloat16)
+@pytest.mark.parametrize("generation", ["turing", "ampere", "hopper"])
+def test_a_narrow_output_is_split_along_the_input(device, monkeypatch, generation):
+    monkeypatch.setattr(tiles, "hardware", lambda device: tiles.Hardware(132, generation))
+    for count in 2, 130:
+        checks.check_linear(weight_of(Grouped(20, 300, 4, 32, zero=None), device), count, torch.bfloat16)
     checks.check_transposed(weight_of(Grouped(300, 20, 4, 32, zero=None), device), 2, torch.float32)
 
 
@@ -59,6 +63,23 @@ def test_cuts_of_a_fused_layer(device, seed):
     checks.check_transposed(weight, 2, torch.bfloat16)
     checks.check_dequantize(weight, torch.float32)
     checks.check_lookup(weight, torch.float16)
+
+
+@pytest.mark.parametrize("name", ["nf4", "iq2_xs", "mul1-4", "ternary"])
+def test_the_wide_tile_of_ampere_on_other_codings(device, monkeypatch, name):
+    monkeypatch.setattr(tiles, "hardware", lambda device: tiles.Hardware(1, "ampere"))
+    matrix = Trellis(32, 64, 8, "mul1") if name == "mul1-4" else KINDS[name].matrix
+    checks.check_linear(weight_of(matrix, device), 65, torch.float16)
+
+
+@pytest.mark.parametrize("name", ["zeros8", "nf4", "iq2_xs", "mul1-2.5"])
+def test_the_instructions_for_amd(device, monkeypatch, name):
+    if device.type == "cpu":
+        monkeypatch.setattr(target_info, "current_target", lambda: GPUTarget("hip", "gfx942", 64))
+        monkeypatch.setattr(InterpreterBuilder, "create_inline_asm", None)
+    checks.check_dequantize(
+        weight_of(Trellis(32, 64, 5, "mul1") if name == "mul1-2.5" else name, device), torch.float32
+    )
 
 
 def test_a_trellis_that_ends_inside_a_tile(device):

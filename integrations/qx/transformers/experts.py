@@ -16,6 +16,7 @@ from transformers.integrations import moe
 
 from quant_methods.kernels import ops
 from quant_methods.weights.packed import PackedWeight
+from qx.transformers.listed_experts import ListedExperts
 from qx.transformers.modules import bare_linear, is_intercepted, only_multiplies
 
 ACTIVATIONS: dict[object, str] = {
@@ -65,6 +66,7 @@ class SplitExperts(nn.Module):
     _apply_gate: Any
     _kernels_gate: Any  # the `_apply_gate` that the kernels can stand in for, if the flags allow any
     _apply_post_expert_norm: Any
+    _listed: ListedExperts
     _modules: dict[str, Any]
     _parameters: dict[str, Any]
 
@@ -78,6 +80,12 @@ class SplitExperts(nn.Module):
         x, activation = hidden_states, self.activation
         if activation is None or (torch.compiler.is_compiling() and torch.is_grad_enabled()):
             return self._run_modules(x, top_k_index, top_k_weights)
+        if _takes_all_experts(x):
+            listed = self._list_experts()
+            if listed is None:
+                return self._run_modules(x, top_k_index, top_k_weights)
+            exact = listed.layers[0].exact
+            return ops.experts(x, top_k_index, top_k_weights, listed.gate_up, listed.down, activation, exact)
         if _shapes_are_fixed(x):
             used, ids = list(range(self.count)), top_k_index
         else:
@@ -90,6 +98,17 @@ class SplitExperts(nn.Module):
                 gate_up = [weight for position, weight in enumerate(weights) if position % 3 != 2]
                 return ops.experts(x, ids, top_k_weights, gate_up, weights[2::3], activation, layers[0].exact)
         return self._run_modules(x, top_k_index, top_k_weights)
+
+    def _list_experts(self) -> ListedExperts | None:
+        """None unless every layer only multiplies."""
+        listed = self.__dict__.get("_listed")
+        if listed is None or not listed.is_current(self):
+            self.__dict__.pop("_listed", None)
+            layers = [layer for index in range(self.count) for layer in self._modules[str(index)]._modules.values()]
+            if not all(only_multiplies(layer) for layer in layers):
+                return None
+            listed = self._listed = ListedExperts(self, layers)
+        return listed
 
     def _run_modules(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
         total = torch.zeros_like(x)
@@ -139,11 +158,18 @@ class SplitExperts(nn.Module):
             values = torch.stack([matrix if stack.transposed else matrix.T for matrix in matrices])
             path, _, name = stack.name.rpartition(".")
             self.get_submodule(path).register_parameter(name, nn.Parameter(values.detach().reshape(stack.shape)))
+        self.__dict__.pop("_listed", None)
         del self.count, self.stacks, self._kernels_gate
         self.__class__ = self.stacked_class  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _new_split, (self.stacked_class,), self.__getstate__()
+        state = self.__getstate__()
+        state.pop("_listed", None)
+        return _new_split, (self.stacked_class,), state
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.__dict__.pop("_listed", None)  # or it would keep the weights on the device that they are leaving
+        return super()._apply(*args, **kwargs)
 
 
 class _OwnInterface(SplitExperts):
@@ -177,6 +203,11 @@ class _DbrxExperts(_OwnInterface):
 
 
 _OWN_INTERFACES: dict[str, type[SplitExperts]] = {"Llama4TextExperts": _Llama4Experts, "DbrxExperts": _DbrxExperts}
+
+
+def _takes_all_experts(x: Tensor) -> bool:
+    """To name only the chosen experts, a GPU's host would wait for the routing and then upload their addresses."""
+    return x.is_cuda and not torch.compiler.is_compiling()
 
 
 def _shapes_are_fixed(x: Tensor) -> bool:

@@ -1,16 +1,18 @@
-"""The back end for NVIDIA GPUs. Each function runs a Triton kernel that has passed its check, on the inputs' device."""
+"""The back end for GPUs. Each function runs a Triton kernel that has passed its check, on the inputs' device."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quant_methods.kernels.triton import dequantizing, mixture, multiplying, tiles
+from quant_methods.kernels.triton import dequantizing, mixture, multiplying, planning, tiles
 from quant_methods.kernels.triton.selfcheck import checked, random_rows
 from quant_methods.weights.layout import Layout
+from quant_methods.weights.matrices import round_up
 from quant_methods.weights.packed import PackedWeight
 
 __all__ = ["dequantize", "experts", "linear", "linear_transposed", "lookup", "name"]
@@ -75,26 +77,32 @@ def experts(
     exact: bool = True,
     gate_up_bias: Tensor | None = None,
 ) -> Tensor:
-    mixture.validate(x, expert_ids, expert_weights, gate_up, down)
-    count, top_k = len(down), expert_ids.shape[1]
-    owners = {weight.layout.key: index * count // len(gate_up) for index, weight in enumerate(gate_up)}
-    owners |= {weight.layout.key: index for index, weight in enumerate(down)}
-    block = mixture.block_tokens(expert_ids.numel(), count)
-    layer = gate_up, down, activation, exact, gate_up_bias
+    device = x.device
+    if {expert_ids.device, expert_weights.device} != {device} or expert_ids.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"expected int32 or int64 expert ids, and their weights, on {device}")
+    layer, top_k = (gate_up, down, activation, exact, gate_up_bias), expert_ids.shape[1]
+    block = mixture.block_tokens(expert_ids.numel(), len(down))
 
-    def sample() -> tuple[Any, ...]:
-        chosen = torch.tensor([0, *owners.values()], device=x.device, dtype=expert_ids.dtype).unique()
-        tokens = max(min(len(x), block * count // max(top_k, 1)), len(chosen))
-        ids = chosen[torch.arange(tokens * top_k, device=x.device) % len(chosen)].view(tokens, top_k)
+    def sample(tokens: int) -> tuple[Any, ...]:
+        chosen = torch.tensor(plan.examples, device=device, dtype=expert_ids.dtype)
+        ids = chosen[torch.arange(tokens * top_k, device=device) % len(chosen)].view(tokens, top_k)
         return random_rows(tokens, x), ids, random_rows(tokens, expert_weights), *layer
 
     with torch.cuda.device_of(x):
-        variant = x.dtype, block, activation, frozenset(owners)
-        kernel = checked(mixture.experts, x.device, down[0].layout, variant, sample)
-        return kernel(x, expert_ids, expert_weights, *layer)
+        plan = planning.plan_for(gate_up, down, device)
+        many = max(min(len(x), block * len(down) // max(top_k, 1)), len(plan.examples))
+        # A few tokens are summed in splits and many are not, though they may share a size of block.
+        for size, tokens in ("one token", 1), (block, many):
+            variant = x.dtype, size, activation, plan.layouts
+            kernel = checked(mixture.experts, device, down[0].layout, variant, partial(sample, tokens))
+            if kernel is not mixture.experts:
+                return kernel(x, expert_ids, expert_weights, *layer)
+        return mixture.run(plan, x, expert_ids, expert_weights, activation, gate_up_bias)
 
 
 def _sample_tokens(x: Tensor) -> int:
     """A count that is multiplied in the same way as the rows of x."""
-    count = x.numel() // x.shape[-1]
-    return min(max(1 << (count - 1).bit_length(), 16), tiles.FUSED_TOKENS + 1)
+    count, step = x.numel() // x.shape[-1], tiles.WIDE_TILE.tokens
+    if count > step:
+        return min(round_up(count, step), tiles.FUSED_TOKENS + 1)
+    return max(1 << (count - 1).bit_length(), 16)

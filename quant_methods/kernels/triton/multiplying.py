@@ -47,19 +47,19 @@ def project(operand: Operand, x: Tensor, out: Tensor, bias: Tensor | None = None
     if transforms.changes_input(part):
         x = transforms.transform_input(operand, x)
 
-    if routing or tiles.is_fused(x.dtype, count):
-        tile = tiles.product_tile(coding, x.dtype, routing.slots.shape[1] if routing else count)
+    if routing or tiles.is_fused(coding, x, count):
+        tile = tiles.product_tile(coding, x, routing.slots.shape[1] if routing else count)
         tokens = routing.slots.shape[1] if routing else tile.tokens
         programs = ceil_div(shape.rows, tile.rows) * (len(routing.slots) if routing else ceil_div(count, tokens))
-        span = tiles.split_span(shape.columns, programs, x.device)
+        span = tiles.split_span(shape.columns, programs, tile, x.device)
         splits = ceil_div(shape.columns, span)
         direct = splits == 1 and not transforms.changes_output(part)
         sums = out[None] if direct else x.new_empty(splits, count, shape.rows, dtype=torch.float32)
-        by_quads = tiles.hardware(x.device).hopper and coding.family == "grouped" and x.itemsize == 2
+        by_quads = tiles.hardware(x.device).generation == "hopper" and coding.family == "grouped" and x.itemsize == 2
         products.multiply[(programs, splits)](
             operand.data, constants, shape, x, x.stride(0), count, sums, sums.stride(1), bias if direct else None, span,
             routing and routing.ids, routing and routing.slots, count // len(x),
-            coding, tokens, tile.rows, tile.columns, by_quads, num_warps=tile.warps, num_stages=tile.stages,
+            coding, tokens, tile.rows, tile.columns, by_quads, **tiles.launch_options(tile, x.device),
         )  # fmt: skip
     else:
         direct = not transforms.changes_output(part)
@@ -81,16 +81,16 @@ def _project_back(operand: Operand, y: Tensor, out: Tensor) -> None:
         y = transforms.transpose_output(operand, y)
 
     direct = not transforms.changes_input(part)
-    if tiles.is_fused(y.dtype, count):
+    if tiles.is_fused(coding, y, count) and count <= tiles.NARROW_TOKENS:
         tile = tiles.smallest(tiles.TRANSPOSED_TILES, count)
         programs = ceil_div(shape.columns, tile.columns) * ceil_div(count, tile.tokens)
-        span = tiles.split_span(shape.rows, programs, y.device)
+        span = tiles.split_span(shape.rows, programs, tile, y.device)
         splits = ceil_div(shape.rows, span)
         direct &= splits == 1
         sums = out[None] if direct else y.new_empty(splits, count, shape.columns, dtype=torch.float32)
         products.multiply_transposed[(programs, splits)](
             operand.data, constants, shape, y, y.stride(0), count, sums, span,
-            coding, tile.tokens, tile.rows, tile.columns, num_warps=tile.warps, num_stages=tile.stages,
+            coding, tile.tokens, tile.rows, tile.columns, **tiles.launch_options(tile, y.device),
         )  # fmt: skip
     else:
         direct &= out.dtype is y.dtype

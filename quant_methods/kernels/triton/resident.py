@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-_captured: dict[int, Tensor] = {}  # a CUDA graph holds their addresses, but no reference
+_captured: dict[int, object] = {}  # a CUDA graph holds their addresses, but no reference
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -23,13 +22,6 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
         return thread.submit(values.to, device).result()
 
 
-def address_table(addresses: tuple[int, ...], device: torch.device) -> Tensor:
-    table = _address_table(addresses, device)
+def pin_if_capturing(tables: object, device: torch.device) -> None:
     if is_capturing(device):
-        _captured[id(table)] = table
-    return table
-
-
-@lru_cache(maxsize=4096)  # offloaded weights come back at new addresses
-def _address_table(addresses: tuple[int, ...], device: torch.device) -> Tensor:
-    return to_device(torch.tensor(addresses, dtype=torch.int64, device="cpu"), device)
+        _captured[id(tables)] = tables

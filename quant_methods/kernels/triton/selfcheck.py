@@ -17,6 +17,11 @@ from quant_methods.weights.layout import Layout
 TOLERANCES = {torch.float32: 3e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 
 _passed: dict[Hashable, bool] = {}
+may_fall_back = True
+
+
+class KernelError(RuntimeError):
+    """A GPU kernel failed its check where the reference cannot run in its place."""
 
 
 class KernelWarning(RuntimeWarning):
@@ -39,6 +44,8 @@ def checked(
             fault = _fault(kernel, oracle, sample())
         if fault:
             name = f"the Triton kernel `{kernel.__name__}` for {layout.key}"
+            if not may_fall_back:
+                raise KernelError(f"qx: {name} {fault} on {device}. Please report it, with `qx doctor --gpu`'s output")
             warnings.warn(f"qx: {name} {fault} on {device}; using the slow reference", KernelWarning, stacklevel=2)
         _passed[key] = not fault
     return kernel if _passed[key] else oracle

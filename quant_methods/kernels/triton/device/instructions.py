@@ -1,7 +1,8 @@
-"""Single PTX instructions that Triton has no word for, and small idioms built on them."""
+"""Single PTX instructions that Triton has no word for, their equals for AMD GPUs, and small idioms built on them."""
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 # A float32 with these bits and a small integer n in its low ones is BIAS + n. The conversion unit is 8 times slower.
 BIAS_BITS = tl.constexpr(0x4B000000)
@@ -11,30 +12,52 @@ NUMBERS = tl.constexpr(128)
 
 
 @triton.jit
-def permute_bytes(low, high, selector):
+def permute_bytes(low, high, SELECTOR: tl.constexpr):
     """Byte i of the result is the byte of (high, low) that nibble i of the selector numbers."""
-    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1)
+    if is_hip():
+        word = tl.zeros_like(low)
+        for place in tl.static_range(4):
+            source = low if (SELECTOR >> 4 * place) & 4 == 0 else high
+            word |= ((source >> 8 * ((SELECTOR >> 4 * place) & 3)) & 0xFF) << 8 * place
+    else:
+        arguments = [low, high, SELECTOR]
+        word = tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", arguments, tl.int32, True, 1)
+    return word
 
 
 @triton.jit
 def add_bytes(word, start):
     """`start` plus the four bytes of a word."""
-    arguments = [word, 0x01010101, start]
-    return tl.inline_asm_elementwise("dp4a.u32.u32 $0, $1, $2, $3;", "=r,r,r,r", arguments, tl.int32, True, 1)
+    if is_hip():
+        pairs = (word & 0x00FF00FF) + ((word >> 8) & 0x00FF00FF)
+        total = start + (pairs & 0xFFFF) + (pairs >> 16)
+    else:
+        arguments = [word, 0x01010101, start]
+        total = tl.inline_asm_elementwise("dp4a.u32.u32 $0, $1, $2, $3;", "=r,r,r,r", arguments, tl.int32, True, 1)
+    return total
 
 
 @triton.jit
 def funnel(low, high, shift):
     """32 bits of (high, low), from bit `shift` % 32 up."""
-    arguments = [low, high, shift]
-    return tl.inline_asm_elementwise("shf.r.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", arguments, tl.int32, True, 1)
+    if is_hip():
+        both = (high.to(tl.int64) << 32) | low.to(tl.uint32, bitcast=True).to(tl.int64)
+        bits = (both >> (shift & 31)).to(tl.int32)
+    else:
+        arguments = [low, high, shift]
+        bits = tl.inline_asm_elementwise("shf.r.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", arguments, tl.int32, True, 1)
+    return bits
 
 
 @triton.jit
 def fetch(constants, index):
     """Words of the table. Unlike `tl.load`, it leaves each in the thread that asks, bypassing shared memory."""
     code: tl.constexpr = "{ .reg .b64 at; mad.wide.u32 at, $2, 4, $1; ld.global.nc.b32 $0, [at]; }"
-    return tl.inline_asm_elementwise(code, "=r,l,r", [_table_address(constants), index], tl.int32, True, 1)
+    if is_hip():
+        words = tl.load(_table_address(constants).to(tl.pointer_type(tl.int32)) + index)
+    else:
+        words = tl.inline_asm_elementwise(code, "=r,l,r", [_table_address(constants), index], tl.int32, True, 1)
+    return words
 
 
 @triton.jit
@@ -44,7 +67,11 @@ def fetch_among_32(constants, index):
         "{ .reg .b32 lane, own; .reg .b64 at; mov.u32 lane, %laneid; mad.wide.u32 at, lane, 4, $1;"
         " ld.global.nc.b32 own, [at]; shfl.sync.idx.b32 $0, own, $2, 31, 0xffffffff; }"
     )
-    return tl.inline_asm_elementwise(code, "=r,l,r", [_table_address(constants), index], tl.int32, True, 1)
+    if is_hip():
+        words = fetch(constants, index & 31)
+    else:
+        words = tl.inline_asm_elementwise(code, "=r,l,r", [_table_address(constants), index], tl.int32, True, 1)
+    return words
 
 
 @triton.jit
