@@ -27,7 +27,6 @@ COMMANDS = {
     "eval": "measure perplexity, and how far checkpoints of one model lie from it",
     "doctor": "show versions, plugins and kernels, and check the kernels",
 }
-WITHOUT_ARGUMENTS = ("doctor",)  # so their modules, which may import torch at once, are not needed for help
 
 
 class _Parser(argparse.ArgumentParser):
@@ -54,7 +53,7 @@ def _run(argv: Sequence[str]) -> int | None:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         command.set_defaults(module=f"qx.cli.{name}")
-        if name in argv[:1] and name not in WITHOUT_ARGUMENTS:
+        if name in argv[:1]:
             import_module(f"qx.cli.{name}").add_arguments(command)
     args = parser.parse_args(argv)
     return import_module(args.module).run(args)
