@@ -18,6 +18,8 @@ from quant_methods.families.names import EMBEDDINGS, find_module
 from quant_methods.formats import find_weights
 from quant_methods.kernels import ops
 from qx.serving.dense_view import DenseView
+from qx.serving.executors import Engine
+from qx.serving.handover import Handover
 from qx.serving.layers import PackedExpertsMethod, PackedLinearMethod
 from qx.serving.staging import read_source
 from qx.serving.tracing import Blank, Target
@@ -27,16 +29,27 @@ HEAD = "lm_head.weight"
 
 
 def load_model(
-    model: Any, folder: str, dtype: torch.dtype, device: torch.device, logger: logging.Logger, *, is_whole: bool
-) -> None:
-    """Load through the model's own `load_weights`. `is_whole`: this rank has some of every layer and expert."""
+    model: Any,
+    folder: str,
+    dtype: torch.dtype,
+    device: torch.device,
+    logger: logging.Logger,
+    *,
+    is_whole: bool,
+    engine: Engine,
+) -> list[str]:
+    """Load through the model's own `load_weights`, and return the name of each packed layer's kernel.
+
+    `is_whole`: this rank has some of every layer and expert.
+    """
     checkpoint, shapes = read_source(folder)
     with warnings.catch_warnings(action="ignore"):  # staging has given them
         weights = find_weights(checkpoint)
     view = DenseView(checkpoint, weights, shapes)
     sources = view.sources
     layers = [module for module in model.modules() if _method(module)]
-    targets = _trace(model, layers)
+    handover = Handover(engine, checkpoint, dtype, device, logger)
+    targets = _trace(model, layers, device)
     plain = {name: p for name, p in model.named_parameters() if not isinstance(p, Blank) and p.is_floating_point()}
     for parameter in plain.values():
         parameter.data.fill_(torch.nan)
@@ -56,14 +69,18 @@ def load_model(
     for layer in layers:
         _check_biases(layer, view.tensors)
     for layer in layers:
-        _method(layer).build(layer, device, built)
+        _method(layer).build(layer, device, built, handover)
     model.load_weights, model.qx_folder = _refuse_update, folder
 
     if expanded := [name for name, source in sources.items() if source.expanded]:
         logger.warning("qx: the engine needs these weights dense, so they are not packed: %s", _some(expanded))
     formats = Counter(stored.format for stored in weights.values())
     summary = ", ".join(f"{count} {name}" for name, count in formats.most_common()) or "no packed weights"
-    logger.info("qx: %s; %d bytes on this rank; %s kernels", summary, _held_bytes(layers), ops.backend_name(device))
+    held = _held_bytes(layers) + handover.nbytes
+    logger.info("qx: %s; %d bytes on this rank; %s kernels", summary, held, ops.backend_name(device))
+    if handover.is_on:
+        logger.info("qx: packed layers: %s", handover.summary())
+    return handover.kernels
 
 
 def _method(module: nn.Module) -> Any:
@@ -71,15 +88,17 @@ def _method(module: nn.Module) -> Any:
     return method if isinstance(method, PackedLinearMethod | PackedExpertsMethod) else None
 
 
-def _trace(model: nn.Module, layers: list[nn.Module]) -> list[Target]:
+def _trace(model: nn.Module, layers: list[nn.Module], device: torch.device) -> list[Target]:
     """Put blanks in the layers. Tied layers share one."""
     names = {parameter: name for name, parameter in model.named_parameters()}
     blanks: dict[torch.Tensor, Blank] = {}
     for layer in layers:
         for attribute in _method(layer).traced_parameters:
             parameter = getattr(layer, attribute)
-            if parameter not in blanks:
-                blanks[parameter] = Blank.replacing(parameter, names[parameter])
+            if parameter in blanks:
+                blanks[parameter].owner.is_tied = True
+            else:
+                blanks[parameter] = Blank.replacing(parameter, names[parameter], device)
             setattr(layer, attribute, blanks[parameter])
     return [blank.owner for blank in blanks.values()]
 

@@ -61,6 +61,8 @@ class Target:
     size: tuple[int, int]  # rows, columns
     pieces: dict[Region, RecordedCopy] = field(default_factory=dict)
     zeros: list[Region] = field(default_factory=list)
+    device: torch.device = CPU  # each piece goes there at once, so that host memory holds one weight at a time
+    is_tied: bool = False  # several layers hold it
 
 
 class TracedTensor(torch.Tensor):
@@ -149,9 +151,9 @@ class Blank(TracedTensor):
     owner: Target
 
     @classmethod
-    def replacing(cls, parameter: torch.Tensor, name: str) -> Blank:
+    def replacing(cls, parameter: torch.Tensor, name: str, device: torch.device = CPU) -> Blank:
         """A parameter with the shape and loader attributes of another."""
-        target = Target(name, (parameter.shape[:-1].numel(), parameter.shape[-1]))
+        target = Target(name, (parameter.shape[:-1].numel(), parameter.shape[-1]), device=device)
         blank = cls.like(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"), target)
         vars(blank).update(vars(parameter), _is_param=True)  # torch's mark of a parameter of a tensor subclass
         return blank
@@ -176,11 +178,13 @@ class Blank(TracedTensor):
         if value is None:
             self.owner.zeros.append(region)
         elif isinstance(value, StandIn) and (part := value.region()):
-            self.owner.pieces[region] = RecordedCopy(region, value.cut(part), value.owner.name)
+            cut = value.cut(part)
+            uploaded = PackedWeight(cut.layout, cut.data.to(self.owner.device))
+            self.owner.pieces[region] = RecordedCopy(region, uploaded, value.owner.name)
         else:
             source = (
                 value.owner.name if isinstance(value, StandIn) else getattr(value.untyped_storage(), "qx_source", None)
             )
             self.owner.pieces[region] = RecordedCopy(
-                region, value.to("cpu", self.dtype, copy=True).contiguous(), source
+                region, value.to(self.owner.device, self.dtype, copy=True).contiguous(), source
             )

@@ -43,6 +43,9 @@ def redirect(arguments: ServerArgs) -> None:
         "SGLang",
         {
             "speculative decoding": arguments.speculative_algorithm,
+            "offloading weights (--cpu-offload-gb, --offload-group-size)": (
+                arguments.cpu_offload_gb > 0 or arguments.offload_group_size > 0
+            ),
             "expert load balancing": arguments.enable_eplb,
             "data-parallel attention": arguments.attn_dp_size > 1 or arguments.dwdp_size > 1,
             "data-parallel experts": arguments.moe_dp_size > 1,

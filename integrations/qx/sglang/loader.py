@@ -19,6 +19,7 @@ from sglang.srt.runtime_context import get_parallel
 from qx.seams import engine_seams
 from qx.serving.loading import load_model
 from qx.serving.support import NAME
+from qx.sglang.executors import SglangEngine
 from qx.sglang.methods import QxLinearMethod
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,15 @@ class QxModelLoader(BaseModelLoader):
                 module.quant_method = QxLinearMethod()
         is_whole = get_parallel().pp_group.world_size == get_parallel().moe_ep_size == 1
         with set_default_torch_dtype(model_config.dtype):
-            load_model(model, model_config.model_path, model_config.dtype, device, logger, is_whole=is_whole)
+            load_model(
+                model,
+                model_config.model_path,
+                model_config.dtype,
+                device,
+                logger,
+                is_whole=is_whole,
+                engine=SglangEngine(),
+            )
             stock.postprocess_weights(model, device)
         for module in model.modules():
             if all(hasattr(module, name) for name in ("logits_processor", "lm_head", "model")):

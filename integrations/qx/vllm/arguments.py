@@ -16,6 +16,9 @@ def redirect(arguments: EngineArgs) -> None:
         "vLLM",
         {
             "speculative decoding": arguments.speculative_config or arguments.spec_method or arguments.spec_model,
+            "offloading weights (--cpu-offload-gb, --offload-group-size)": (
+                arguments.cpu_offload_gb or arguments.offload_group_size
+            ),
             "expert load balancing": arguments.enable_eplb,
             f"--load-format {arguments.load_format}": arguments.load_format not in ("auto", "safetensors", "gguf"),
             "online quantization": arguments.quantization_config,

@@ -14,6 +14,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from qx.seams import engine_seams
 from qx.serving.loading import load_model
 from qx.serving.support import NAME
+from qx.vllm.executors import VllmEngine, key_compile_cache
 from qx.vllm.lora import keep_adapters_off_experts, open_fused_attention, refuse_packed_embedding_adapters
 from qx.vllm.methods import QxLinearMethod
 
@@ -41,7 +42,10 @@ class QxModelLoader(BaseModelLoader):
         parallel = self.vllm_config.parallel_config
         device = torch.device(self.load_config.device or self.vllm_config.device_config.device)
         is_whole = parallel.pipeline_parallel_size == 1 and not parallel.enable_expert_parallel
-        load_model(model, model_config.model, model_config.dtype, device, logger, is_whole=is_whole)
+        kernels = load_model(
+            model, model_config.model, model_config.dtype, device, logger, is_whole=is_whole, engine=VllmEngine()
+        )
+        key_compile_cache(self.vllm_config, kernels)
         if self.vllm_config.lora_config:
             refuse_packed_embedding_adapters(model, self.vllm_config.lora_config)
             open_fused_attention(model)

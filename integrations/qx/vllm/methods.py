@@ -40,7 +40,8 @@ class QxExpertsMethod(PackedExpertsMethod, FusedMoEMethodBase):
     def apply(
         self, layer: RoutedExperts, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **_: Any
     ) -> torch.Tensor:
-        if layer.expert_map is not None:  # expert parallelism: the experts of other ranks map to -1
+        # Under expert parallelism, the experts of other ranks map to -1. vLLM's own kernels apply the map themselves.
+        if layer.expert_map is not None and layer.qx_executor is None:
             topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
         return self.run(layer, x, topk_ids, topk_weights)
 
