@@ -1,8 +1,13 @@
 """Files that transformers cannot follow are refused, by the name of the key or tensor."""
 
+import shutil
+import struct
+from pathlib import Path
+
 import pytest
 
 from quant_methods.checkpoint import open_checkpoint
+from quant_methods.checkpoint.gguf import read_header
 from quant_methods.errors import CheckpointError
 from tests.families.cases import CASES
 from tests.families.converting import sample_folder
@@ -22,6 +27,9 @@ REFUSED = [
     ("gemma3n", "attention.shared_kv_layers", 3, "some keys to share"),
     ("glm-dsa", "attention.indexer.types", [False, True, True], "an indexer of its own"),
     ("granitehybrid-bamba", "rope.dimension_count", 4, "half of each head"),
+    ("mimo2", "attention.head_count_kv", [2, 2, 2], "twice as large"),
+    ("deepseek4", "attention.compress_ratios", [0, 4, 64], "qx knows only 0, 4, 128"),
+    ("deepseek4", "swiglu_clamp_shexp", [1.5, 1.5, 2.0], "one limit"),
 ]
 
 
@@ -43,3 +51,20 @@ def test_jamba_with_attention_at_uneven_steps_is_refused():
 def test_the_first_gemma3n_files_count_their_sharing_layers_with_a_float():
     config = open_checkpoint(file_with("gemma3n", {"attention.shared_kv_layers": 2.0})).config
     assert config["num_kv_shared_layers"] == 2
+
+
+def test_a_token_that_is_routed_to_no_expert_is_refused(tmp_path):
+    file = Path(shutil.copy(file_with("deepseek4", {}), tmp_path))
+    with file.open("r+b") as stream:
+        stream.seek(read_header(file).tensors["blk.0.ffn_gate_tid2eid.weight"].offset)
+        stream.write((4).to_bytes(4, "little"))
+    with pytest.raises(CheckpointError, match=r"tid2eid\.weight holds an index outside 0 to 3"):
+        open_checkpoint(file).tensors["model.layers.0.mlp.gate.tid2eid"].read()
+
+
+def test_integers_in_place_of_weights_are_refused(tmp_path):
+    source = file_with("mimo2", {}).read_bytes()
+    entry = b"output_norm.weight" + struct.pack("<IQ", 1, 64)  # its rank and its length. Its type follows.
+    (tmp_path / "tiny.gguf").write_bytes(source.replace(entry + struct.pack("<I", 0), entry + struct.pack("<I", 26)))
+    with pytest.raises(CheckpointError, match=r"output_norm\.weight is int32, but this tensor must hold floats"):
+        open_checkpoint(tmp_path / "tiny.gguf")

@@ -22,13 +22,14 @@ def _read_layers(file: File, config: Config) -> Config:
     ratios, hashed = file.per_layer(RATIOS, may_be_longer=True), file.integer(HASHED, minimum=0)
     if not KINDS.keys() >= set(ratios):
         raise file.error(RATIOS, f"qx knows only {', '.join(map(str, KINDS))}")
-    limits = {limit for key in CLAMPS if key == CLAMPS[0] or file.has_key(key) for limit in file.floats(key)}
-    if len(limits) > 1 or not min(limits) > 0:
-        raise file.error(CLAMPS[0], "transformers needs one limit above 0 for all layers and experts")
+    limit = file.floats(CLAMPS[0])[0]
+    for key in filter(file.has_key, CLAMPS):
+        if not limit > 0 or set(file.floats(key)) != {limit}:
+            raise file.error(key, "transformers needs one limit above 0 for all layers and experts")
     return {
         "layer_types": [KINDS[ratio] for ratio in ratios],
         "mlp_layer_types": ["hash_moe" if index < hashed else "moe" for index in range(file.layers)],
-        "swiglu_limit": limits.pop(),
+        "swiglu_limit": limit,
     }
 
 

@@ -9,9 +9,9 @@ from statistics import NormalDist
 from quant_methods.families import keys, parts
 from quant_methods.families.keys import Fixed, Key, Required, Rule, SlidingLayers, Switch
 from quant_methods.families.rope import LocalRope, Rope
-from quant_methods.families.spec import Config, Entries, Family, File, Keys, Tensor, Unused
+from quant_methods.families.spec import Config, Entries, Family, File, Keys, Tensor
 from quant_methods.families.vendors.gemma import GELU, SANDWICH_NORMS
-from quant_methods.families.vendors.gemma4 import layer_inputs, own_input
+from quant_methods.families.vendors.gemma4 import layer_inputs, own_input, sharing_attention
 
 SHARED_LAYERS = "attention.shared_kv_layers"
 SPARSITY = "activation_sparsity_scale"  # each layer's cut-off, in standard deviations
@@ -40,21 +40,12 @@ def _write_sizes(config: Config) -> Keys:
     }
 
 
-def _attention(config: Config, index: int) -> Entries:
-    projections, output = parts.attention(config, bias=False, output_bias=False)
-    query_norm, key_norm = parts.query_key_norms(config)
-    if index < config["num_hidden_layers"] - config["num_kv_shared_layers"]:
-        return [projections, query_norm, key_norm, output]
-    query, *idle = projections.parts  # type: ignore[union-attr]
-    return [query, query_norm, output, *(Unused(tensor.gguf, tensor.shape) for tensor in (*idle, key_norm))]  # type: ignore[union-attr]
-
-
 def _layer(config: Config, index: int) -> Entries:
     width, streams, rank = config["hidden_size"], config["altup_num_inputs"], config["laurel_rank"]
     norms = SANDWICH_NORMS | {"altup_router_norm": "altup.router_norm", "laurel_post_norm": "laurel.post_laurel_norm"}
     return [
         *parts.norms(config, norms),
-        *_attention(config, index),
+        *sharing_attention(config, index, fills=True),
         *parts.mlp(config, inner=config["intermediate_size"][index]),
         *own_input(config),
         *parts.weight("laurel_l", "laurel.linear_left", (rank, width)),

@@ -109,13 +109,15 @@ def _write_extras(config: Config) -> Keys:
     return keys.EXPERTS.write(config) | keys.EXPERT_WIDTH.write(config) if config["enable_moe_block"] else {}
 
 
-def _attention(config: Config, index: int) -> Entries:
+def sharing_attention(config: Config, index: int, fills: bool = False) -> Entries:
+    """The last layers have no keys or values of their own. With `fills`, llama.cpp wants their tensors all the same."""
     projections, output = parts.attention(config, bias=False, output_bias=False)
     query_norm, key_norm = parts.query_key_norms(config)
-    query, key, _ = projections.parts  # type: ignore[union-attr]
+    query, key, value = projections.parts  # type: ignore[union-attr]
     if index >= _first_sharing(config):
-        return [query, query_norm, output, *(Unused(f"attn_{name}.weight") for name in ("k", "v", "k_norm"))]
-    if config["attention_k_eq_v"] and config["layer_types"][index] == "full_attention":
+        idle = [Unused(tensor.gguf, tensor.shape if fills else ()) for tensor in (key, value, key_norm)]  # type: ignore[union-attr]
+        return [query, query_norm, output, *idle]
+    if config.get("attention_k_eq_v") and config["layer_types"][index] == "full_attention":
         return [query, key, query_norm, key_norm, output]
     return [projections, query_norm, key_norm, output]
 
@@ -147,7 +149,7 @@ def own_input(config: Config) -> Entries:
 
 def _layer(whole: Config, index: int) -> Entries:
     config = _of_layer(whole, index)
-    entries = [*parts.norms(config, SANDWICH_NORMS), *_attention(config, index), *parts.mlp(config)]
+    entries = [*parts.norms(config, SANDWICH_NORMS), *sharing_attention(config, index), *parts.mlp(config)]
     entries.append(Tensor("layer_output_scale.weight", "layer_scalar", (1,)))
     if config["enable_moe_block"]:
         entries += _mixture(config)

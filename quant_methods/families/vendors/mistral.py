@@ -71,7 +71,7 @@ MISTRAL_SMALL = MISTRAL.alias("mistral3")
 
 
 def _read_latent_temperature(file: File, config: Config) -> Config:
-    """The converter loses the temperature of a checkpoint from transformers. 0.1 is the published one."""
+    """The converter loses the temperature of a checkpoint from transformers, whose default is 0.1."""
     rope, rotated = config["rope_parameters"], config["qk_rope_head_dim"]
     size, length = rotated + config["qk_nope_head_dim"], read_original_context(file, config["max_position_embeddings"])
     Required(TEMPERATURE_LENGTH, length).read(file, config)
