@@ -36,8 +36,7 @@ def run(args: argparse.Namespace) -> None:
     from quant_methods.checkpoint.writing.side_files import adapter_to_merge
     from quant_methods.checkpoint.writing.writer import CheckpointWriter, check_output
     from quant_methods.dense.dequantizing import read_adapter, write_tensors
-    from qx.exporting import dense_checkpoint
-    from qx.side_files import save_side_files
+    from qx.exporting import dense_checkpoint, save_side_files
 
     check_output(args.out, args.force)
     adapter_path = adapter_to_merge(location, gguf_file, args.adapter)

@@ -8,8 +8,10 @@ import time
 from dataclasses import fields
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
-from quant_methods.checkpoint.opening import find_checkpoint, preview_checkpoint
+from quant_methods.checkpoint.location import Location
+from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.checkpoint.settings import Settings
 from quant_methods.quantize.ggml.mixes import MIXES
 from quant_methods.quantize.recipe import FORMATS, LayerReport, Recipe
@@ -71,23 +73,27 @@ class _Log:
 
     def __call__(self, stage: str, done: int, total: int, layer: LayerReport | None) -> None:
         if stage != self.stage:
-            self.stage, self.start, self.done_before, self.tenths = stage, time.monotonic(), done, 0
-            resumes = stage == "quantizing" and done
-            print(f"qx: resuming at {done / total:.0%}" if resumes else f"qx: {stage}", file=sys.stderr)
+            self._begin(stage, done, total)
         elif layer or 10 * done // total > self.tenths:
             self.tenths = 10 * done // total
-            left = timedelta(
-                seconds=round((time.monotonic() - self.start) * (total - done) / (done - self.done_before))
-            )
-            text = (
-                f"{layer.bits:.3g} bits, error {layer.error:6.2%}  {one_line(layer.name)} {layer.note}" if layer else ""
-            )
-            print(f"{done / total:4.0%}, {left} left  {text}".rstrip(), file=sys.stderr)
+            seconds_each = (time.monotonic() - self.start) / (done - self.done_before)
+            left = timedelta(seconds=round(seconds_each * (total - done)))
+            line = f"{done / total:4.0%}, {left} left"
+            if layer:
+                line += f"  {layer.bits:.3g} bits, error {layer.error:6.2%}  {one_line(layer.name)} {layer.note}"
+            print(line.rstrip(), file=sys.stderr)
+
+    def _begin(self, stage: str, done: int, total: int) -> None:
+        self.stage = stage
+        self.start = time.monotonic()
+        self.done_before = done
+        self.tenths = 0
+        resumes = stage == "quantizing" and done
+        print(f"qx: resuming at {done / total:.0%}" if resumes else f"qx: {stage}", file=sys.stderr)
 
 
-def _stored_formats(args: argparse.Namespace) -> tuple[str, ...]:
+def _stored_formats(location: Location, gguf_file: str | None) -> tuple[str, ...]:
     """The names that --format has for the model's own. A dense one has none."""
-    location, gguf_file = find_checkpoint(args.model, args.gguf_file, revision=args.revision)
     if gguf_file:
         return ("gguf",)
     settings = Settings(preview_checkpoint(location, None).quantization)
@@ -95,10 +101,10 @@ def _stored_formats(args: argparse.Namespace) -> tuple[str, ...]:
     return (settings.method, layout, f"{settings.method}-{layout}") if settings.values else ()
 
 
-def _is_merge(args: argparse.Namespace) -> bool:
+def _is_merge(args: argparse.Namespace, location: Location, gguf_file: str | None) -> bool:
     if not args.adapter:
         return False
-    stored = _stored_formats(args)
+    stored = _stored_formats(location, gguf_file)
     asks_for_grids = args.act_order or any(getattr(args, name) is not None for name in GRID_OPTIONS)
     if not asks_for_grids and (args.format is None or args.format in stored):
         return True
@@ -117,14 +123,18 @@ def _merge(args: argparse.Namespace) -> None:
 
     disable_progress_bar()
     names = ("wider", "min_kept", "method", "calibration", "rows", "row_length", "seed", "device", "gguf_file")
-    options = {name: getattr(args, name) for name in (*names, "revision", "force", "max_shard_size")}
-    given = {name: value for name, value in options.items() if value is not None}
+    given = _given(args, [*names, "revision", "force", "max_shard_size"])
     result = merge(args.model, args.out, args.adapter, progress=_Log(), **given)
     print(f"wrote {one_line(args.out)}: {len(result.layers)} tensors merged, {size(_size_of(args.out))}")
     print(f"kept {result.kept:.1%} of the update")
-    if found := result.perplexities:
+    found = result.perplexities
+    if found:
         gain = "no clear gain on this text" if found.gain_kept is None else f"{found.gain_kept:.1%} of the gain kept"
         print(f"perplexity: base {found.base:.2f}, adapted {found.adapted:.2f}, merged {found.merged:.2f} ({gain})")
+
+
+def _given(args: argparse.Namespace, names: list[str]) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
 def _size_of(out: Path) -> int:
@@ -132,14 +142,14 @@ def _size_of(out: Path) -> int:
 
 
 def run(args: argparse.Namespace) -> None:
-    resolve_model(args)
-    if _is_merge(args):
+    location, gguf_file = resolve_model(args)
+    if _is_merge(args, location, gguf_file):
         return _merge(args)
     if args.format is None:
         raise ValueError("--format is needed, unless --adapter is merged into a model that keeps its own")
     if args.wider is not None or args.min_kept is not None:
         raise ValueError("--wider and --min-kept apply to merging --adapter with no type or bits")
-    recipe = Recipe(**{f.name: value for f in fields(Recipe) if (value := getattr(args, f.name)) is not None})
+    recipe = Recipe(**_given(args, [field.name for field in fields(Recipe)]))
 
     from qx.quantizing import quantize
 
@@ -150,13 +160,13 @@ def run(args: argparse.Namespace) -> None:
     options = ("calibration", "imatrix", "adapter", "device", "gguf_file", "revision", "force", "max_shard_size")
     settings = {name: getattr(args, name) for name in options}
     if recipe.format != "gguf" or args.mmproj:
-        settings["mmproj_file"] = chosen_mmproj(
-            args, *find_checkpoint(args.model, args.gguf_file, revision=args.revision)
-        )
+        settings["mmproj_file"] = chosen_mmproj(args, location, gguf_file)
     reports = quantize(args.model, args.out, recipe, progress=_Log(), **settings)
     layers = f"{len(reports)} layers in " if reports else ""
     print(f"wrote {one_line(args.out)}: {layers}{recipe.type or recipe.format}, {size(_size_of(args.out))}")
-    if worst := max(reports, key=lambda report: report.error, default=None):
+    worst = max(reports, key=lambda report: report.error, default=None)
+    if worst:
         print(f"largest error: {worst.error:.2%}, in {one_line(worst.name)}")
-    if noted := [report for report in reports if report.note]:
+    noted = [report for report in reports if report.note]
+    if noted:
         print(f"{len(noted)} layers have notes, the first: {one_line(noted[0].name)} {noted[0].note}")

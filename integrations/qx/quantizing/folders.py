@@ -20,11 +20,11 @@ from quant_methods.quantize.layer import exl3_config, quantize_layer
 from quant_methods.quantize.layouts import dense_layers, publish, quantization_config
 from quant_methods.quantize.recipe import LayerReport, Progress, Recipe
 from quant_methods.quantize.rtn import require_finite
+from qx.exporting import save_side_files
 from qx.quantizing.calibration import Call, Walk, gather_hessians, input_hessian
 from qx.quantizing.folding import fold_scales
 from qx.quantizing.skeleton import Layers, Skeleton, matrix
 from qx.quantizing.source import Calibration, Source, save_whole
-from qx.side_files import save_side_files
 
 logger = logging.getLogger(__name__)
 

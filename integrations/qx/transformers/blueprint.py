@@ -31,7 +31,7 @@ from quant_methods.weights.matrices import round_up
 from qx.fusions import find_pieces
 from qx.transformers.experts import is_stacked, split, stacked_names
 from qx.transformers.meta import MetaModel, class_for_task, fitting_model, known_class, named_class
-from qx.transformers.modules import matrix_shape
+from qx.transformers.modules import matrix_shape, matrix_shapes
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class ModelBlueprint(Blueprint):
         super().__init__(config)
         self._meta, self._names, self._new_task = meta, meta.names, new_task
         self._modules = dict(meta.model.named_modules(remove_duplicate=False))
-        self._matrices = {name: shape for name, module in self._modules.items() if (shape := matrix_shape(module))}
+        self._matrices = matrix_shapes(self._modules)
         self._mixtures = {name: module for name, module in self._modules.items() if is_stacked(module)}
         self._stored_as: dict[str, str] = {}
         self._stored_parents: dict[str, str] = {}
@@ -236,9 +236,9 @@ class ModelBlueprint(Blueprint):
             stored = [name for name in group if name in tensors]
             if stored and group not in meta.ties:
                 tensors = dict.fromkeys(group, tensors[stored[0]]) | tensors
-        keyed = {self._key_for(name): tensor for name, tensor in tensors.items()}
-        _require_fit(meta, keyed)
-        return self._without_strays(meta, keyed, {self.in_model(f"{module}.weight") for module in packed})
+        by_key = {self._key_for(name): tensor for name, tensor in tensors.items()}
+        _require_fit(meta, by_key)
+        return self._without_strays(meta, by_key, {self.in_model(f"{module}.weight") for module in packed})
 
     def _with_flat_stacks(self, tensors: Tensors) -> Tensors:
         result = dict(tensors)
@@ -325,7 +325,8 @@ def _require_fit(meta: MetaModel, tensors: Tensors) -> None:
         if tensor.shape != meta.slots.get(name, tensor.shape):
             raise CheckpointError(f"{tensor} has the wrong shape: {name} of {meta.title} is {list(meta.slots[name])}")
     missing = list(meta.missing(loaded))
-    if needed := [name for name in missing if POOLER not in name.split(".")]:
+    needed = [name for name in missing if POOLER not in name.split(".")]
+    if needed:
         raise CheckpointError(f"the checkpoint lacks {_listed(needed)}, which {meta.title} needs")
     if missing:
         logger.warning("qx: warning: the checkpoint has no pooler, so pooler_output will mean nothing")

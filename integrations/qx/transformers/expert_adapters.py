@@ -31,7 +31,8 @@ def retarget(config: Any, model: nn.Module) -> None:
             replaced |= targets
             wanted |= {f"{name}.{index}.{leaf}" for index in range(experts.count) for leaf in projections}
             for patterns in config.rank_pattern, config.alpha_pattern:
-                if (pattern := get_pattern_key(list(patterns), key)) in patterns:
+                pattern = get_pattern_key(list(patterns), key)
+                if pattern in patterns:
                     patterns[rf"{re.escape(name)}\.\d+\.(?:{'|'.join(projections)})"] = patterns[pattern]
     if not wanted:
         return
@@ -54,7 +55,8 @@ def unstack(tensors: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     tensors, modules = dict(tensors), dict(model.named_modules())
     for key in list(tensors):
         match = _STACKED_KEY.fullmatch(key)
-        if match is None or not isinstance(experts := modules.get(match[1]), SplitExperts):
+        experts = modules.get(match[1]) if match else None
+        if match is None or not isinstance(experts, SplitExperts):
             continue
         a, b = tensors.pop(key), tensors.pop(key.replace("lora_A", "lora_B"))
         if experts.is_transposed and "is_transposed" not in vars(experts):

@@ -40,7 +40,8 @@ def bpe(metadata: Metadata, tokens: list[str], splitting: Splitting, unknown: st
         tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
         cutting.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
         tokenizer.decoder = decoders.ByteLevel()
-    if steps := [*_composing(metadata, splitting.nfc), *rewriting]:
+    steps = [*_composing(metadata, splitting.nfc), *rewriting]
+    if steps:
         tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(cutting)
     return tokenizer
@@ -177,7 +178,8 @@ def _merges_by_score(metadata: Metadata, vocabulary: dict[str, int], types: list
         # A vocabulary converted from tokenizer.json has one dummy score, but is still in the order of its merges.
         if len({stored[index] for index in pieces.values()}) > 1:
             scores = stored
-    if (longest := max(map(len, pieces), default=0)) > MAX_PIECE_LENGTH:
+    longest = max(map(len, pieces), default=0)
+    if longest > MAX_PIECE_LENGTH:
         raise CheckpointError(f"{metadata.path} has a token of {longest} characters; the limit is {MAX_PIECE_LENGTH}")
     ranked = sorted(
         (-scores[index], -cut, -len(piece), piece[:cut], piece[cut:])

@@ -40,14 +40,16 @@ def class_for_task(config: dict[str, Any], task: str) -> type[PreTrainedModel] |
 
 
 def config_class(config: dict[str, Any]) -> Any:
-    if (model_type := str(config.get("model_type"))) not in CONFIG_MAPPING:
+    model_type = str(config.get("model_type"))
+    if model_type not in CONFIG_MAPPING:
         raise CheckpointError(f"transformers does not know the model_type {model_type!r} of config.json")
     return CONFIG_MAPPING[model_type]
 
 
 def fitting_model(config: dict[str, Any], keys: Collection[str]) -> MetaModel:
     """Of the class that the config names, or else of the one that has the most use for these tensors."""
-    if named := named_class(config):
+    named = named_class(config)
+    if named:
         return MetaModel(named, config)
     base = transformers.MODEL_MAPPING.get(config_class(config), None)
     classes = [*(class_for_task(config, task) for task in _USUAL_TASKS), *(base if type(base) is tuple else [base])]

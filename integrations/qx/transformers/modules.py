@@ -7,7 +7,7 @@ passes for what it was, which is how PEFT and the model's own code recognise it.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, ClassVar, Self, cast
 
@@ -227,6 +227,11 @@ def matrix_shape(module: nn.Module) -> tuple[int, int] | None:
         return None
     rows, columns = weight.shape
     return (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
+
+
+def matrix_shapes(modules: Mapping[str, nn.Module]) -> dict[str, tuple[int, int]]:
+    shapes = {name: matrix_shape(module) for name, module in modules.items()}
+    return {name: shape for name, shape in shapes.items() if shape}
 
 
 def mark_untied(model: Any) -> None:

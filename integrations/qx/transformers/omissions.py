@@ -72,5 +72,6 @@ def _shortened(config: Any, stored: dict[str, Any]) -> Iterator[tuple[Any, int, 
         elif isinstance(asked, list) and isinstance(value, list) and key.endswith("type") and len(asked) < len(value):
             yield config, len(asked), len(value)
     for name in config.sub_configs:
-        if isinstance(part := getattr(config, name, None), PreTrainedConfig):
+        part = getattr(config, name, None)
+        if isinstance(part, PreTrainedConfig):
             yield from _shortened(part, stored.get(name) or (stored if name == "text_config" else {}))

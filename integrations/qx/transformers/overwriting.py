@@ -124,16 +124,16 @@ def _source_files(origins: Origins) -> set[Path]:
 def _moved(origins: Origins, new: dict[str, StoredTensor], out: Path, is_saved: bool) -> dict[str, list[Any]]:
     """`origins.dense`, as it must be once the tensors `new` are those of `out`."""
     sources = {piece.source.key: piece.source for pieces in origins.dense.values() for piece in pieces}
-    for key, keyed in sources.items():
+    for key, named in sources.items():
         staged = new.get(key)
         is_stored = is_saved and staged is not None
-        exact = None if is_stored else _bits_lost(keyed.tensor, origins.dtype)
-        if exact is not None and staged is not None and staged.dtype == keyed.tensor.dtype:
+        exact = None if is_stored else _bits_lost(named.tensor, origins.dtype)
+        if exact is not None and staged is not None and staged.dtype == named.tensor.dtype:
             is_stored = torch.equal(staged.read(), exact)
         if is_stored and isinstance(staged, FileTensor):
-            sources[key] = keyed._replace(tensor=replace(staged, path=out / staged.path.name))
+            sources[key] = named._replace(tensor=replace(staged, path=out / staged.path.name))
         elif exact is not None:
-            sources[key] = keyed._replace(tensor=MemoryTensor.of(key, exact))
+            sources[key] = named._replace(tensor=MemoryTensor.of(key, exact))
     return {
         name: [piece._replace(source=sources[piece.source.key]) for piece in pieces]
         for name, pieces in origins.dense.items()

@@ -102,10 +102,10 @@ def _read_joined(gates: StoredTensor, ups: StoredTensor, experts: slice) -> torc
 def unstack_experts(name: str, experts: SplitExperts, dense: dict[str, NamedTensor]) -> None:
     """Where `dense` holds a layer's experts in stacks, put each expert's matrices in their place."""
     stored = {stack: dense.pop(f"{name}.{stack.name}") for stack in experts.stacks if f"{name}.{stack.name}" in dense}
-    shapes, wanted = [keyed.tensor.shape for keyed in stored.values()], [stack.shape for stack in stored]
+    shapes, wanted = [named.tensor.shape for named in stored.values()], [stack.shape for stack in stored]
     is_flipped = shapes != wanted  # as Qwen3-VL's are
     if is_flipped and shapes != [(shape[0], *shape[:0:-1]) for shape in wanted]:
-        found = " and ".join(str(keyed.tensor) for keyed in stored.values())
+        found = " and ".join(str(named.tensor) for named in stored.values())
         raise CheckpointError(f"{found} have the wrong shapes: the config asks for {wanted}")
     for stack, (key, tensor) in stored.items():
         parent = _stored_parent(key, stack) or name

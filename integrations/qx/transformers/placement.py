@@ -27,7 +27,7 @@ from qx.transformers import experts, omissions
 from qx.transformers.batches import BatchConverter, ExpertsAside, Readers
 from qx.transformers.config import QxConfig
 from qx.transformers.dtypes import DtypeSource, lead_with_float, mark_dtype
-from qx.transformers.modules import mark_untied, matrix_shape, pack
+from qx.transformers.modules import mark_untied, matrix_shapes, pack
 from qx.transformers.names import Names
 from qx.transformers.pieces import (
     DenseWeight,
@@ -98,7 +98,7 @@ class Placement:
         if settings.format:
             self.packed, self.quantization = round_matrices(model, self.names, self.dense, settings)
         self.modules: dict[str, nn.Module] = dict(model.named_modules())
-        self.matrices = {name: shape for name, module in self.modules.items() if (shape := matrix_shape(module))}
+        self.matrices = matrix_shapes(self.modules)
         self._place_packed()
         self._tie()
         self._place_dense()
@@ -140,7 +140,8 @@ class Placement:
     def _rename(self, keys: Iterable[str]) -> dict[str, str]:
         renamed: dict[str, str] = {}
         for key in keys:
-            if (other := renamed.setdefault(self.names.in_model(key), key)) != key:
+            other = renamed.setdefault(self.names.in_model(key), key)
+            if other != key:
                 raise CheckpointError(f"{other} and {key} are the same tensor of {type(self.model).__name__}")
         return renamed
 
@@ -153,7 +154,8 @@ class Placement:
         if not stacks or not (all_of_them or unstackable or any(name.startswith(prefixes) for name in self.packed)):
             return
         architecture, projections = type(self.model).__name__, self.names.expert_projections
-        if tied := [key for key in chain(*self.model.all_tied_weights_keys.items()) if key.startswith(prefixes)]:
+        tied = [key for key in chain(*self.model.all_tied_weights_keys.items()) if key.startswith(prefixes)]
+        if tied:
             raise CheckpointError(f"qx cannot yet run {architecture} packed: it ties the experts {tied[0]}")
         for name, sources in self.names.stacks_to_join(self.dense).items():
             self.dense[name] = NamedTensor(name, joined_stack(*(self.dense.pop(source).tensor for source in sources)))
@@ -245,29 +247,33 @@ class Placement:
         self.shapes = {key: tuple(value.shape) for key, value in wanted.items() if not key.endswith(".packed")}
         heads = tuple(f"{name}." for name in omissions.task_heads(self.model))
         resized = self._drop_resized(heads) if self.ignore_mismatched_sizes else []
-        converted = {name: targets for name in self.dense if (targets := self.names.converted(name))}
-        plain = {name: keyed for name, keyed in self.dense.items() if name not in converted}
+        targets = {name: self.names.converted(name) for name in self.dense}
+        converted = {name: names for name, names in targets.items() if names}
+        plain = {name: named for name, named in self.dense.items() if name not in converted}
         used = set()
         for name, shape in self.shapes.items():
             if name.startswith(heads) and name in plain and plain[name].tensor.shape != shape:
                 used.add(name)  # made for other labels: transformers' error tells of `ignore_mismatched_sizes`
                 self.state_dict[name] = LazyTensor(plain[name].tensor.read, plain[name].tensor.shape)
-            elif runs := self._dense_runs(name, shape, plain):
+                continue
+            runs = self._dense_runs(name, shape, plain)
+            if runs:
                 used |= {run.source for run in runs}
                 for source, _, _, rows in runs:
                     padding = getattr(self.packed.get(_module_of(source)), "padding", 1)
-                    if not _fits(plain[source].tensor.shape, expected := (rows, *shape[1:])[: len(shape)], padding):
+                    expected = (rows, *shape[1:])[: len(shape)]
+                    if not _fits(plain[source].tensor.shape, expected, padding):
                         raise CheckpointError(f"{plain[source].tensor} has the wrong shape: expected {list(expected)}")
                 self.origins.dense[name] = [RowRange(plain[source], *rows) for source, *rows in runs]
                 self.state_dict[name] = LazyTensor(partial(read_dense, self.origins.dense[name]), shape)
         filled = {*self.state_dict, *resized, *chain(*self.batches.values(), *converted.values())}
         self._require_filled(wanted, filled, heads if self.has_new_task else ())
-        for name, keyed in self.dense.items():
+        for name, named in self.dense.items():
             if name in converted:
-                self.origins.dense[name] = [RowRange(keyed, 0, 0, 0)]
-                self.state_dict[name] = LazyTensor(keyed.tensor.read, keyed.tensor.shape)
+                self.origins.dense[name] = [RowRange(named, 0, 0, 0)]
+                self.state_dict[name] = LazyTensor(named.tensor.read, named.tensor.shape)
             elif name not in used:
-                self._set_aside(name, keyed)
+                self._set_aside(name, named)
 
     def _drop_resized(self, heads: tuple[str, ...]) -> list[str]:
         """Leave out a task head's tensors that were made for other labels. transformers then initialises them."""
@@ -285,9 +291,9 @@ class Placement:
         runs = module in self.matrices and find_pieces(module, self.matrices, lambda m: f"{m}.{suffix}" in plain)
         return [RowRange(f"{source}.{suffix}", *rows) for source, *rows in runs or ()]
 
-    def _set_aside(self, name: str, keyed: NamedTensor) -> None:
+    def _set_aside(self, name: str, named: NamedTensor) -> None:
         """A dense tensor that the model has no place for."""
-        key, tensor = keyed
+        key, tensor = named
         if name.endswith(".bias") and _module_of(name) in self.packed and not self.names.is_ignored(name):
             self.origins.extras[key] = tensor.read()
             if self.origins.extras[key].any():
@@ -304,7 +310,8 @@ class Placement:
                 filled.update(pair)
         new = tuple(head for head in heads if not any(key.startswith(head) for key in filled))
         absent = (key for key in wanted if key not in filled and not key.startswith(new))
-        if missing := [key for key in absent if not self.names.may_be_missing(key)]:
+        missing = [key for key in absent if not self.names.may_be_missing(key)]
+        if missing:
             more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
             raise CheckpointError(
                 f"{self.model.name_or_path} lacks {', '.join(missing[:3])}{more}, which "

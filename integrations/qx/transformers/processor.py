@@ -36,8 +36,19 @@ def load_processor(
 ) -> ProcessorMixin:
     """The processor of a folder, a Hub repository, or a GGUF file with its mmproj.
 
-    `options` are those of `from_pretrained`: where to look, such as `revision`, and the settings of the tokenizer and
-    of the image processor, such as `padding_side` and `size`. No weights are downloaded.
+    No weights are downloaded.
+
+    Args:
+        path: a folder, a `.gguf` file, a Hub id, or `owner/name:Q4_K_M`.
+        gguf_file: which GGUF file, where `path` holds several.
+        mmproj_file: a GGUF model's projector. The default is the one beside it.
+        **options: those of `from_pretrained`: where to look, such as `revision`, and the settings of the tokenizer
+            and of the image processor, such as `padding_side` and `size`.
+
+    Example:
+        ```python
+        processor = qx.load_processor("SmolVLM-256M-Instruct-Q8_0.gguf", size={"longest_edge": 512})
+        ```
     """
     if find_spec("PIL") is None:
         raise ModuleNotFoundError('images need Pillow: pip install "qx-quant[transformers]"', name="PIL")

@@ -1,4 +1,7 @@
-"""Takes over the loads that ask for qx, before transformers hands them to another library or refuses them."""
+"""Takes over the loads that ask for qx, before transformers hands them to another library or refuses them.
+
+patches.py says what each function wraps, and why.
+"""
 
 from __future__ import annotations
 

@@ -25,8 +25,16 @@ def load_tokenizer(
 ) -> PreTrainedTokenizerBase:
     """The tokenizer, with its chat template, of a folder, a Hub repository or a GGUF file.
 
-    `options` are those of `from_pretrained`: where to look, such as `revision` and `subfolder`, and the tokenizer's
-    own, such as `padding_side`.
+    Args:
+        path: a folder, a `.gguf` file, a Hub id, or `owner/name:Q4_K_M`.
+        gguf_file: which GGUF file, where `path` holds several.
+        **options: those of `from_pretrained`: where to look, such as `revision` and `subfolder`, and the tokenizer's
+            own, such as `padding_side`.
+
+    Example:
+        ```python
+        tokenizer = qx.load_tokenizer("model-Q4_K_M.gguf", padding_side="left")
+        ```
     """
     location, name = find_checkpoint(path, gguf_file, **options)
     settings = {key: value for key, value in options.items() if key not in (*HUB_OPTIONS, "subfolder")}

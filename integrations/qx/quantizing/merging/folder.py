@@ -30,11 +30,11 @@ from quant_methods.quantize.hessian import Hessian
 from quant_methods.quantize.merging.packed import check_mergeable, merge_packed
 from quant_methods.quantize.merging.survival import Survival, merge_floats
 from quant_methods.quantize.merging.widening import Widener, bits_of
+from qx.exporting import save_side_files
 from qx.quantizing.gguf.layout import LINEAR
 from qx.quantizing.merging.changes import Change, Load, Target, Tensors, differs
 from qx.quantizing.skeleton import Skeleton
 from qx.quantizing.source import Source
-from qx.side_files import save_side_files
 
 ADVICE = {
     "awq": "AWQ has only 4 bits: `qx convert --format gptq` the base, and merge into that with `--wider 8`",
