@@ -51,6 +51,7 @@ nav:
   - Tasks:
       - docs/cli.md
       - docs/transformers.md
+      - docs/tools.md
       - docs/gguf.md
       - docs/images.md
       - docs/fine-tuning.md
@@ -60,6 +61,8 @@ nav:
       - docs/gpu.md
   - Reference:
       - docs/api.md
+      - docs/cli-reference.md
+      - docs/transformers-reference.md
       - docs/formats.md
       - docs/gguf-reference.md
       - docs/tokenizers.md
