@@ -13,10 +13,12 @@ from quant_methods.checkpoint.gguf import read_header
 from quant_methods.errors import CheckpointError
 from quant_methods.quantize.ggml.blocks import FORMATS
 from quant_methods.quantize.ggml.encoding import decode, encode
+from quant_methods.quantize.hessian import Hessian
 from quant_methods.quantize.merging.blocks import merge_blocks
-from quant_methods.quantize.merging.survival import share_kept
+from quant_methods.quantize.merging.survival import expected_hessian, share_kept
 from qx.cli import main
 from qx.quantizing import merge
+from qx.quantizing.calibration import watching
 from qx.quantizing.merging.pipeline import _judge
 from qx.quantizing.merging.trial import Perplexities
 from tests.corpus import about, corpus_folder, corpus_folders
@@ -51,6 +53,25 @@ def effect_kept(base, adapter, merged):
     return (((logits(load(merged), ROWS) - before) * wanted).sum(2) / wanted.square().sum(2)).median().item()
 
 
+def share(found, wanted):
+    return ((found * wanted).sum() / wanted.square().sum()).item()
+
+
+@torch.no_grad()
+def effect_in_layers(base, adapter, merged):
+    """The same for the adapted layers' own outputs, where the noise of a tiny model does not drown a small update."""
+    adapted, after, pairs = PeftModel.from_pretrained(load(base), adapter).get_base_model(), load(merged), []
+
+    def compare(name, inputs, outputs):
+        before = layers[name].base_layer(inputs)
+        pairs.append(torch.stack([after.get_submodule(name)(inputs) - before, outputs - before]).flatten(1))
+
+    layers = {name: module for name, module in adapted.named_modules() if hasattr(module, "lora_A")}
+    with watching(layers, compare):
+        logits(adapted, ROWS)
+    return share(*torch.cat(pairs, 1))
+
+
 def tensors_of(path):
     return {tensor.name: (tensor.tensor_type, tensor.data.tobytes()) for tensor in gguf.GGUFReader(path).tensors}
 
@@ -81,8 +102,25 @@ def test_every_type_carries_an_update(type_name, steps):
         assert (change - update).norm() < 0.6 * noise
 
 
+@pytest.mark.parametrize("type_name", ["q4_k", "q8_0"])
+def test_loud_inputs_get_their_share_of_an_update(type_name):
+    """Their codes cost most to move. If quiet inputs made up for that, the update would lose half its effect."""
+    torch.manual_seed(0)
+    weight, loudness = torch.randn(256, 256), (0.7 * torch.randn(256)).exp()
+    seen, unseen = (torch.randn(2, 2048, 256) + torch.randn(2, 2048, 32) @ torch.randn(32, 256) / 4) * loudness
+    blocks = encode(weight, type_name)
+    base, update = decode(blocks, type_name), torch.randn(256, 2) @ torch.randn(2, 256)
+    update *= 0.04 * (base - weight).norm() / update.norm()
+    hessian = Hessian(256)
+    hessian.add(seen)
+    merged, _ = merge_blocks(base, update, blocks, type_name, expected_hessian(hessian), "w")
+    change = decode(merged, type_name) - base
+    assert 0.95 < share(change, update) < 1.3
+    assert 0.95 < share(unseen @ change.T, unseen @ update.T) < 1.2
+
+
 def test_a_gguf_file_changes_only_in_the_adapted_tensors(tmp_path, capsys):
-    adapter, out = adapter_for(BASE, tmp_path, 0.004), tmp_path / "out.gguf"
+    adapter, out = adapter_for(BASE, tmp_path, 0.002), tmp_path / "out.gguf"
     options = ["--format", "gguf", "--adapter", adapter, "--rows", "8", "--row-length", "24"]
     assert not main(["quantize", *map(str, [BASE, out, *options])])
     printed = capsys.readouterr().out
@@ -154,7 +192,7 @@ def test_a_type_with_no_encoder_is_refused_until_it_may_be_widened(tmp_path):
 @pytest.mark.parametrize("source", [GPTQ, AWQ, EXL3])
 def test_a_folder_keeps_its_format_and_its_other_tensors(source, tmp_path):
     base, out = corpus_folder(source), tmp_path / "out"
-    adapter = adapter_for(base, tmp_path, 0.04 if source == EXL3 else 0.01)  # 3 bits have coarser steps
+    adapter = adapter_for(base, tmp_path, 0.01)
     assert merge(base, out, adapter, calibration=ROWS).kept > 0.9
     before, after = saved_tensors(base), saved_tensors(out)
     assert {key: (t.shape, t.dtype) for key, t in after.items()} == {
@@ -163,7 +201,9 @@ def test_a_folder_keeps_its_format_and_its_other_tensors(source, tmp_path):
     others = [key for key in before if key.split(".")[-2] not in ATTENTION]
     assert_same_bits(*({key: tensors[key] for key in others} for tensors in (after, before)))
     assert json.loads((out / "config.json").read_text()) == json.loads((base / "config.json").read_text())
-    assert 0.85 < effect_kept(base, adapter, out) < 1.15
+    assert 0.95 < effect_in_layers(base, adapter, out) < 1.2
+    if source != EXL3:  # at 3 bits the noise is four times the effect, and this figure varies by 0.2 with the seed
+        assert 0.85 < effect_kept(base, adapter, out) < 1.15
 
 
 @pytest.mark.corpus

@@ -11,7 +11,7 @@ from quant_methods.quantize.ggml.blocks import FORMATS, BlockFormat
 from quant_methods.quantize.ggml.encoding import decode, encode
 from quant_methods.quantize.ggml.feedback import plan_feedback
 from quant_methods.quantize.merging.levels import AFRESH, Carrier, Grid, row_runs
-from quant_methods.quantize.merging.survival import Survival, objective
+from quant_methods.quantize.merging.survival import Survival, objective, probes_of
 
 
 def merge_blocks(
@@ -27,7 +27,8 @@ def merge_blocks(
         if blocks is not None and not update[rows].any():
             piece = blocks[rows]
         elif blocks is not None and grid and grid.size_in_steps(update[rows]) < AFRESH:
-            piece = _stored(format, blocks[rows], *carrier.carry(grid, update[rows]))
+            codes, factors = carrier.carry(grid, update[rows], probes_of(update[rows], hessian))
+            piece = _stored(format, blocks[rows], codes, factors)
         else:
             feedback = feedback or plan_feedback(metric, type_name)
             piece = encode(base[rows] + update[rows], type_name, hessian=feedback, name=name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quant_methods.quantize.hessian import DAMPING, damp, feedback_factor, round_with_feedback
-from quant_methods.quantize.merging.survival import amplified
+from quant_methods.quantize.merging.survival import carried
 
 WEIGHTS_AT_ONCE = 1 << 19
 FEW_MOVES = 64  # in a row. With more to make, a pass of error feedback is quicker than picking each one
@@ -47,14 +47,14 @@ class Carrier:
         self._metric, self._span = metric, span
         self._factor: Tensor | None = None
 
-    def carry(self, grid: Grid, update: Tensor) -> tuple[Tensor, Tensor]:
+    def carry(self, grid: Grid, update: Tensor, probes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The new codes, and the factors [rows, spans] on scales and offsets."""
-        base, pull = grid.values(grid.codes), update @ self._metric
+        base = grid.values(grid.codes)
         has_many_moves = grid.size_in_steps(update) * update.shape[1] / 2 > FEW_MOVES
         normal = self._normal_equations(base) if self._span else None
 
-        def attempt(gain: float) -> tuple[tuple[Tensor, Tensor], Tensor]:
-            codes, slope = grid.codes.clone(), gain * pull
+        def attempt(gain: float, pull: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
+            codes, slope = grid.codes.clone(), pull
             if has_many_moves:
                 codes = self._with_feedback(grid, base + gain * update)
                 slope -= (grid.values(codes) - base) @ self._metric
@@ -65,7 +65,7 @@ class Carrier:
             factors = 1 + torch.cholesky_solve(self._spans(slope * values).sum(2, keepdim=True), normal)
             return (codes, factors[..., 0]), (self._spans(values) * factors).flatten(1)[:, : base.shape[1]] - base
 
-        return amplified(attempt, update)
+        return carried(attempt, update, update @ self._metric, probes)
 
     def _spans(self, values: Tensor) -> Tensor:
         return pad(values, (0, -values.shape[1] % self._span)).unflatten(1, (-1, self._span))

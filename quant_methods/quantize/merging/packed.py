@@ -14,7 +14,7 @@ from quant_methods.kernels.reference.decode import decode
 from quant_methods.kernels.reference.transforms import transform_input, transpose_output
 from quant_methods.quantize.gptq import quantize_gptq
 from quant_methods.quantize.merging.levels import AFRESH, Carrier, Grid, row_runs
-from quant_methods.quantize.merging.survival import Survival, objective
+from quant_methods.quantize.merging.survival import Survival, objective, probes_of
 from quant_methods.quantize.merging.tiles import carry_tiles
 from quant_methods.quantize.trellis import load_kernel
 from quant_methods.weights.matrices import Grouped, Trellis
@@ -40,14 +40,16 @@ def merge_packed(
     extra_rows, extra_columns = part.out_features - len(base), part.in_features - base.shape[1]
     metric = pad(objective(update, hessian), (0, extra_columns, 0, extra_columns))
     metric = transform_input(transform_input(metric, packed).T.contiguous(), packed)
-    padded = pad(update, (0, extra_columns, 0, extra_rows))
-    inner = _inside(padded, packed)
+    padding = 0, extra_columns, 0, extra_rows
+    inner = _inside(pad(update, padding), packed)
+    probes = [_transposed(pad(probe, padding), packed) for probe in probes_of(update, hessian)]
     if isinstance(part.matrix, Trellis):
         values, bits = decode(packed, slice(None), torch.float32), part.matrix.half_bits // 2
-        problem = values.contiguous(), inner, _transposed(padded, packed), metric
-        fields["tiles"] = carry_tiles(fields["tiles"], *problem, bits, part.matrix.codebook)
+        fields["tiles"] = carry_tiles(
+            fields["tiles"], values.contiguous(), inner, probes, metric, bits, part.matrix.codebook
+        )
     elif isinstance(part.matrix, Grouped):
-        fields |= _carry_affine(part.matrix, fields, inner, metric)
+        fields |= _carry_affine(part.matrix, fields, inner, probes, metric)
     merged = PackedWeight.from_fields(part, fields)
     result = ops.dequantize(merged.data, merged.layout, torch.float32)[: len(base), : base.shape[1]]
     if not result.isfinite().all():
@@ -68,7 +70,7 @@ def _transposed(update: Tensor, packed: PackedWeight) -> Tensor:
     return transpose_output(transform_input(update, packed).T.contiguous(), packed).T.contiguous()
 
 
-def _carry_affine(matrix: Grouped, fields: Fields, update: Tensor, metric: Tensor) -> Fields:
+def _carry_affine(matrix: Grouped, fields: Fields, update: Tensor, probes: list[Tensor], metric: Tensor) -> Fields:
     groups = fields["groups"] if matrix.ragged_groups else torch.arange(matrix.columns) // matrix.group_size
     scales = fields["scales"].float()
     offsets = scales * (fields["zeros"] if matrix.zero is None else matrix.zero) + fields.get("minimums", 0)
@@ -82,7 +84,7 @@ def _carry_affine(matrix: Grouped, fields: Fields, update: Tensor, metric: Tenso
     codes = fields["codes"].clone()
     for rows in row_runs(*codes.shape):
         grid = Grid(levels, codes[rows].long(), whole.scales[rows], whole.offsets[rows])
-        codes[rows], factors = carrier.carry(grid, update[rows])
+        codes[rows], factors = carrier.carry(grid, update[rows], [probe[rows] for probe in probes])
         scales[rows] *= factors
     return {"codes": codes, "scales": scales.to(fields["scales"].dtype)}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -10,17 +10,22 @@ import torch
 from torch import Tensor
 
 from quant_methods.errors import CheckpointError
+from quant_methods.quantize.hessian import Hessian
 
 OWN_DAMPING = 0.05  # of each entry of the Hessian's diagonal
 COMMON_DAMPING = 0.02  # of its median
-# An error in the directions that the update reads costs this many times one in a mean input. Less would lose the
-# update on text unlike the calibration, and more adds noise.
-EMPHASIS = 40.0
-TOLERANCE = 0.03  # of the share kept
+# An error in the directions that the update reads costs this many times one in a mean input. With less, the update is
+# overdone on the calibration text, and more adds noise.
+EMPHASIS = 10.0
+EMPHASIS_WITHOUT_TEXT = 40.0
+AIM, TOLERANCE = 1.015, 0.025  # of the share kept. The search comes from below, so an aim of 1 would fall short
 ATTEMPTS = 10
+EFFECT_AIM, EFFECT_TOLERANCE = 1.04, 0.07  # of the share in the outputs, over that in the weights
+LEANINGS = 5
 MEASURED_ROWS = 64
 
 Result = TypeVar("Result")
+Attempt = Callable[[float, Tensor], tuple[Result, Tensor]]  # gives a result, and the change that it makes
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,15 @@ def share_kept(survivals: Iterable[Survival]) -> float:
     return sum(min(pair) for pair in pairs) / size if size else 1.0
 
 
+def expected_hessian(seen: Hessian) -> Tensor:
+    """For text that calibration has not seen. The fewer the tokens, the more of their correlations are chance."""
+    hessian = seen.mean()
+    diagonal = hessian.diagonal().clone()
+    chance = len(hessian) / (len(hessian) + seen.tokens)
+    hessian.mul_(1 - chance).diagonal().copy_(diagonal)
+    return hessian
+
+
 def objective(update: Tensor, hessian: Tensor | None) -> Tensor:
     """M, such that an error E costs the trace of E M E^T. Its diagonal has a mean of about 1."""
     metric = torch.eye(update.shape[1]) if hessian is None else hessian / hessian.diagonal().mean()
@@ -60,35 +74,85 @@ def objective(update: Tensor, hessian: Tensor | None) -> Tensor:
     if update.any():
         unit = update / update.abs().max()
         directions = unit.T @ unit
-        metric.add_(directions, alpha=(EMPHASIS * directions.trace() / directions.square().sum()).item())
+        emphasis = EMPHASIS_WITHOUT_TEXT if hessian is None else EMPHASIS
+        metric.add_(directions, alpha=(emphasis * directions.trace() / directions.square().sum()).item())
     return metric
 
 
-def amplified(attempt: Callable[[float], tuple[Result, Tensor]], update: Tensor, probe: Tensor | None = None) -> Result:
-    """Rounding shrinks an update, so this looks for the gain on it after which it arrives whole.
+def probes_of(update: Tensor, hessian: Tensor | None) -> list[Tensor]:
+    """What a change is projected on, to find the share of the update in the weights, and in the layer's outputs."""
+    if hessian is None:
+        return [update]
+    diagonal = hessian.diagonal()
+    return [update, (update @ hessian + COMMON_DAMPING * diagonal.median() * update) / diagonal.mean()]
 
-    `attempt(gain)` gives a result and the change that it makes, which is measured along `probe`, or else the update.
+
+def carried(attempt: Attempt[Result], update: Tensor, pull: Tensor, probes: Sequence[Tensor]) -> Result:
+    """The result in which the update arrives whole, both in the weights and in the layer's outputs.
+
+    The codes of loud inputs cost most to move, so quiet inputs tend to carry the update in their place, and its effect
+    falls short. The pull then leans towards the outputs' probe, as by a Lagrange multiplier, until it is whole.
+
+    Args:
+        attempt: rounds, given a gain on the update, and the pull for that gain.
+        pull: the update times the metric.
+        probes: from `probes_of`.
     """
-    probe = update if probe is None else probe
-    size = (update * probe).sum().item()
-    low, high, gain = (0.0, 0.0), None, 1.0  # a bound is a gain and the share that it kept
+    gain, leaning = 1.0, 0.0
+    low, high = None, None  # a bound is a leaning and the effect that it had
     best: tuple[float, Result] | None = None
+    towards_outputs = _share(pull, probes[-1], update) * probes[-1]
+
+    def leaning_attempt(gain: float) -> tuple[Result, Tensor]:
+        return attempt(gain, gain * (pull + leaning * towards_outputs))
+
+    for _ in range(LEANINGS):
+        gain, result, change = _search_gain(leaning_attempt, update, probes[0], gain)
+        kept = _share(change, update, probes[0])
+        effect = _share(change, update, probes[-1]) / kept if kept > 0 else 1.0
+        effect /= EFFECT_AIM
+        if best is None or abs(effect - 1) < best[0]:
+            best = abs(effect - 1), result
+        if abs(effect - 1) <= EFFECT_TOLERANCE:
+            break
+        if effect < 1:
+            low = leaning, effect
+        else:
+            high = leaning, effect
+        leaning = _between(low, high) if low and high else 2 * leaning + 0.6 * (1 - effect)
+    assert best
+    return best[1]
+
+
+def _share(change: Tensor, update: Tensor, probe: Tensor) -> float:
+    size = (update * probe).sum().item()
+    return (change * probe).sum().item() / size if size else AIM
+
+
+def _between(low: tuple[float, float], high: tuple[float, float]) -> float:
+    """Where the line through two points reaches 1, but not too near either."""
+    share = (1 - low[1]) / (high[1] - low[1])
+    return low[0] + (high[0] - low[0]) * min(0.95, max(0.15, share))
+
+
+def _search_gain(
+    attempt: Callable[[float], tuple[Result, Tensor]], update: Tensor, probe: Tensor, gain: float = 1.0
+) -> tuple[float, Result, Tensor]:
+    """Rounding shrinks an update. This finds the gain that makes up for that, with its result and change."""
+    low, high = (0.0, 0.0), None  # a bound is a gain and the share that it kept
+    best: tuple[float, tuple[float, Result, Tensor]] | None = None
     for _ in range(ATTEMPTS):
         result, change = attempt(gain)
-        kept = (change * probe).sum().item() / size if size else 1.0
+        kept = _share(change, update, probe) / AIM
         if best is None or abs(kept - 1) < best[0]:
-            best = abs(kept - 1), result
+            best = abs(kept - 1), (gain, result, change)
         if abs(kept - 1) <= TOLERANCE:
             break
         if kept < 1:
             low = gain, kept
         else:
             high = gain, kept
-        if high is None:
-            gain *= min(3.0, max(kept, 1e-3) ** -0.8)
-        else:
-            share = (1 - low[1]) / (high[1] - low[1])
-            gain = low[0] + (high[0] - low[0]) * min(0.95, max(0.15, share))
+        gain = _between(low, high) if high else gain * min(3.0, max(kept, 1e-3) ** -0.8)
     assert best
     return best[1]
 
@@ -104,5 +168,5 @@ def merge_floats(held: Tensor, update: Tensor, dtype: torch.dtype, name: str) ->
     if not attempt(1)[0].isfinite().all():
         raise CheckpointError(f"{name}, with the adapter merged, is too large for {dtype}")
     is_on_grid = held.dtype == dtype
-    values = amplified(attempt, update) if is_on_grid else attempt(1)[0]
+    values = _search_gain(attempt, update, update)[1] if is_on_grid else attempt(1)[0]
     return values, Survival.of(*map(torch.atleast_2d, (values, base, update)))

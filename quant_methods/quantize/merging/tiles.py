@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from quant_methods.kernels.reference.codebooks import codebook_values
 from quant_methods.quantize.exl3 import TILE, ring_order
 from quant_methods.quantize.hessian import DAMPING, damp, feedback_factor, round_with_feedback
-from quant_methods.quantize.merging.survival import amplified
+from quant_methods.quantize.merging.survival import carried
 from quant_methods.quantize.trellis import nearest_symbols, pack_rings, symbol_values
 
 EVERY_TILE = 0.7  # an update of this many times the rounding error has all tiles searched again
@@ -16,22 +18,18 @@ WORTH_TRYING = 0.7  # a tile whose ideal gain is this share of the error that a 
 
 
 def carry_tiles(
-    tiles: Tensor, base: Tensor, update: Tensor, probe: Tensor, metric: Tensor, bits: int, codebook: str
+    tiles: Tensor, base: Tensor, update: Tensor, probes: Sequence[Tensor], metric: Tensor, bits: int, codebook: str
 ) -> Tensor:
-    """New `tiles` [rows / 16, columns / 16, ring], which decode to `base`. All is in the trellis's own frame.
-
-    A change times `probe` is what that change times the update comes to in the layer.
-    """
+    """New `tiles` [rows / 16, columns / 16, ring], which decode to `base`. All is in the trellis's own frame."""
     variance = codebook_values(codebook).square().mean().item() * 4.0**-bits
     metric = damp(metric / metric.diagonal().mean(), 1e-3)  # padding has no cost at all
     is_large = update.square().mean() > EVERY_TILE**2 * variance
     factor = feedback_factor(lambda amount: damp(metric, amount), DAMPING / 10, TILE)[0] if is_large else None
-    pull = update @ metric
 
-    def attempt(gain: float) -> tuple[Tensor, Tensor]:
+    def attempt(gain: float, pull: Tensor) -> tuple[Tensor, Tensor]:
         found = tiles.clone()
         if factor is None:
-            return found, _descend(found, base, gain * pull, metric, variance, bits, codebook)
+            return found, _descend(found, base, pull, metric, variance, bits, codebook)
 
         def round_strip(start: int, strip: Tensor) -> Tensor:
             found[:, start // TILE], values = _search(strip.T.unflatten(0, (-1, TILE)), bits, codebook)
@@ -39,7 +37,7 @@ def carry_tiles(
 
         return found, round_with_feedback((base + gain * update).T, factor, TILE, round_strip).T - base
 
-    return amplified(attempt, update, probe)
+    return carried(attempt, update, update @ metric, probes if factor is None else probes[:1])
 
 
 def _search(targets: Tensor, bits: int, codebook: str) -> tuple[Tensor, Tensor]:

@@ -23,7 +23,7 @@ from quant_methods.quantize.ggml.mixes import EMBEDDING, HEAD
 from quant_methods.quantize.ggml.rounding import load_kernel
 from quant_methods.quantize.hessian import Hessian
 from quant_methods.quantize.merging.blocks import merge_blocks
-from quant_methods.quantize.merging.survival import Survival, merge_floats
+from quant_methods.quantize.merging.survival import Survival, expected_hessian, merge_floats
 from qx.quantizing.gguf.layout import Layout
 from qx.quantizing.gguf.staging import Staging
 from qx.quantizing.gguf_source import plan_model
@@ -121,7 +121,7 @@ class GgufTarget(Target):
             update = new.tensor.read().float().view_as(base) - base
             held = held.reshape(len(base), -1)
             if result.is_packed:
-                hessian = self._layout.in_file_order(after, inputs.mean()) if inputs else None
+                hessian = self._layout.in_file_order(after, expected_hessian(inputs)) if inputs else None
                 own = held if result.type == stored.type else None
                 piece, measured = merge_blocks(base, update, own, result.type_name, hessian, change.name)
             else:  # the file's own floats are exact, and `base` has been through the family's transforms
