@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import shutil
 import time
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from benchmarks import llama_cpp, quality
@@ -28,9 +30,24 @@ from qx.quantizing.evaluation import load_model
 
 FOLDER = "merging"
 FACTS = run_path(str(quality.ROOT / "examples" / "fine_tune_gguf.py"))["FACTS"]
-# A merge depends on the base's grids, and not on how its codes were chosen. So the quickest method makes them.
-RECIPES = {"GPTQ": Recipe("gptq", 4, "rtn"), "AWQ": Recipe("awq", 4, "rtn"), "EXL3": Recipe("exl3", 4, "rtn")}
 STEPS, ROW_LENGTH, UNSEEN_ROWS = 24, 128, 12
+MLP_WIDTH = 1536
+
+
+class AttentionOnly(Recipe):
+    """A quarter of the weights, as making EXL3 is slow. The adapter is cut down to the same layers."""
+
+    def holds(self, shape: tuple[int, int]) -> bool:
+        return MLP_WIDTH not in shape
+
+
+# A merge depends on the base's grids, and not on how its codes were chosen. So the quickest method makes them.
+RECIPES = {
+    "GPTQ": Recipe("gptq", 4, "rtn"),
+    "AWQ": Recipe("awq", 4, "rtn"),
+    "EXL3-attention": AttentionOnly("exl3", 4, "rtn"),
+    "EXL3": Recipe("exl3", 4, "rtn"),
+}
 
 
 @cache
@@ -58,7 +75,7 @@ def loss(model: Any, tokens: Tensor, scored: int = ROW_LENGTH - 1) -> Tensor:
     return torch.nn.functional.cross_entropy(logits, tokens[-scored:])
 
 
-def adapter() -> Path:
+def whole_adapter() -> Path:
     def train(out: Path) -> None:
         torch.manual_seed(0)
         lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
@@ -74,6 +91,20 @@ def adapter() -> Path:
         model.save_pretrained(out)
 
     return llama_cpp.cached(f"{FOLDER}/adapter", train)
+
+
+def adapter(name: str) -> Path:
+    def cut(out: Path) -> None:
+        shutil.copytree(whole_adapter(), out)
+        config = LoraConfig.from_pretrained(str(out))
+        config.target_modules = ["q_proj", "k_proj", "v_proj", "o_proj"]
+        config.save_pretrained(str(out))
+        tensors = load_file(whole_adapter() / "adapter_model.safetensors")
+        save_file({key: tensors[key] for key in tensors if ".self_attn." in key}, out / "adapter_model.safetensors")
+
+    if isinstance(RECIPES.get(name), AttentionOnly):
+        return llama_cpp.cached(f"{FOLDER}/attention-adapter", cut)
+    return whole_adapter()
 
 
 def base(name: str) -> Path:
@@ -101,11 +132,13 @@ def measured(name: str) -> dict[str, Any]:
     def unmerged(record: Path) -> None:
         model = load_model(base(name), torch.float32, "cpu")
         before = losses(model)
-        record.write_text(json.dumps({"base": before, "adapted": losses(PeftModel.from_pretrained(model, adapter()))}))
+        record.write_text(
+            json.dumps({"base": before, "adapted": losses(PeftModel.from_pretrained(model, adapter(name)))})
+        )
 
     def merged(record: Path) -> None:
         out = record.with_name("merged" if name in RECIPES else "merged.gguf")
-        paths, rows = (base(name), out, adapter()), calibration()
+        paths, rows = (base(name), out, adapter(name)), calibration()
         start = time.process_time()
         result = merge(*paths, calibration=rows, min_kept=0)
         figures = {"kept": result.kept, "cpu_seconds": time.process_time() - start}

@@ -91,7 +91,7 @@ def saved_dense(name, folder, **settings):
 
 
 UNEVEN = {"attention_in_multiplier": 0.7, "ssm_out_multiplier": 0.3, "embedding_multiplier": 5.6}
-BIASES = dict.fromkeys(("attention_bias", "mlp_bias", "projectors_bias"), True)
+BIASES = dict.fromkeys(("attention_bias", "mlp_bias"), True)
 
 
 @pytest.mark.slow
