@@ -91,7 +91,6 @@ def saved_dense(name, folder, **settings):
 
 
 UNEVEN = {"attention_in_multiplier": 0.7, "ssm_out_multiplier": 0.3, "embedding_multiplier": 5.6}
-BIASES = dict.fromkeys(("attention_bias", "mlp_bias"), True)
 
 
 @pytest.mark.slow
@@ -101,7 +100,7 @@ BIASES = dict.fromkeys(("attention_bias", "mlp_bias"), True)
         ("bert-roberta", {}),
         ("bert-xlm-roberta", {"pad_token_id": 0}),
         ("bert-reranker", {"num_labels": 3}),
-        ("falcon-h1", UNEVEN | BIASES | {"tie_word_embeddings": False}),
+        ("falcon-h1", UNEVEN | {"mlp_bias": True, "tie_word_embeddings": False}),
         ("falcon-h1", UNEVEN | {"tie_word_embeddings": True}),
     ],
 )

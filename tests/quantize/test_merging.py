@@ -13,12 +13,12 @@ from quant_methods.checkpoint.gguf import read_header
 from quant_methods.errors import CheckpointError
 from quant_methods.quantize.ggml.blocks import FORMATS
 from quant_methods.quantize.ggml.encoding import decode, encode
-from quant_methods.quantize.hessian import Hessian
 from quant_methods.quantize.merging.blocks import merge_blocks
-from quant_methods.quantize.merging.survival import expected_hessian, share_kept
+from quant_methods.quantize.merging.survival import share_kept
 from qx.cli import main
 from qx.quantizing import merge
 from qx.quantizing.calibration import watching
+from qx.quantizing.merging.changes import SplitHessian, moments
 from qx.quantizing.merging.pipeline import _judge
 from qx.quantizing.merging.trial import Perplexities
 from tests.corpus import about, corpus_folder, corpus_folders
@@ -111,9 +111,10 @@ def test_loud_inputs_get_their_share_of_an_update(type_name):
     blocks = encode(weight, type_name)
     base, update = decode(blocks, type_name), torch.randn(256, 2) @ torch.randn(2, 256)
     update *= 0.04 * (base - weight).norm() / update.norm()
-    hessian = Hessian(256)
-    hessian.add(seen)
-    merged, _ = merge_blocks(base, update, blocks, type_name, expected_hessian(hessian), "w")
+    inputs = SplitHessian(256)
+    inputs.add(seen)
+    hessian, held_out = moments(inputs)
+    merged, _ = merge_blocks(base, update, blocks, type_name, hessian, "w", held_out)
     change = decode(merged, type_name) - base
     assert 0.95 < share(change, update) < 1.3
     assert 0.95 < share(unseen @ change.T, unseen @ update.T) < 1.2

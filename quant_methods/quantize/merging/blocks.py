@@ -11,13 +11,22 @@ from quant_methods.quantize.ggml.blocks import FORMATS, BlockFormat
 from quant_methods.quantize.ggml.encoding import decode, encode
 from quant_methods.quantize.ggml.feedback import plan_feedback
 from quant_methods.quantize.merging.levels import AFRESH, Carrier, Grid, row_runs
-from quant_methods.quantize.merging.survival import Survival, objective, probes_of
+from quant_methods.quantize.merging.survival import Probes, Survival, objective
 
 
 def merge_blocks(
-    base: Tensor, update: Tensor, blocks: Tensor | None, type_name: str, hessian: Tensor | None, name: str
+    base: Tensor,
+    update: Tensor,
+    blocks: Tensor | None,
+    type_name: str,
+    hessian: Tensor | None,
+    name: str,
+    held_out: Tensor | None = None,
 ) -> tuple[Tensor, Survival]:
-    """uint8 [rows, bytes] of `base + update`. `blocks` hold `base`, if it is in this type already."""
+    """uint8 [rows, bytes] of `base + update`. `blocks` hold `base`, if it is in this type already.
+
+    `hessian` is of the inputs to fit the result to, and `held_out` of other inputs, to check its effect on.
+    """
     format, hessian = FORMATS[type_name], None if hessian is None else hessian.cpu()
     metric = objective(update, hessian)
     carrier, feedback = Carrier(metric, 0 if format.has_power_scale else format.block), None
@@ -27,7 +36,7 @@ def merge_blocks(
         if blocks is not None and not update[rows].any():
             piece = blocks[rows]
         elif blocks is not None and grid and grid.size_in_steps(update[rows]) < AFRESH:
-            codes, factors = carrier.carry(grid, update[rows], probes_of(update[rows], hessian))
+            codes, factors = carrier.carry(grid, update[rows], Probes.of(update[rows], hessian, held_out))
             piece = _stored(format, blocks[rows], codes, factors)
         else:
             feedback = feedback or plan_feedback(metric, type_name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quant_methods.quantize.hessian import DAMPING, damp, feedback_factor, round_with_feedback
-from quant_methods.quantize.merging.survival import carried
+from quant_methods.quantize.merging.survival import Probes, carried
 
 WEIGHTS_AT_ONCE = 1 << 19
 FEW_MOVES = 64  # in a row. With more to make, a pass of error feedback is quicker than picking each one
@@ -47,7 +47,7 @@ class Carrier:
         self._metric, self._span = metric, span
         self._factor: Tensor | None = None
 
-    def carry(self, grid: Grid, update: Tensor, probes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    def carry(self, grid: Grid, update: Tensor, probes: Probes) -> tuple[Tensor, Tensor]:
         """The new codes, and the factors [rows, spans] on scales and offsets."""
         base = grid.values(grid.codes)
         has_many_moves = grid.size_in_steps(update) * update.shape[1] / 2 > FEW_MOVES

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import itemgetter
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -14,7 +16,7 @@ from quant_methods.kernels.reference.decode import decode
 from quant_methods.kernels.reference.transforms import transform_input, transpose_output
 from quant_methods.quantize.gptq import quantize_gptq
 from quant_methods.quantize.merging.levels import AFRESH, Carrier, Grid, row_runs
-from quant_methods.quantize.merging.survival import Survival, objective, probes_of
+from quant_methods.quantize.merging.survival import Probes, Survival, objective
 from quant_methods.quantize.merging.tiles import carry_tiles
 from quant_methods.quantize.trellis import load_kernel
 from quant_methods.weights.matrices import Grouped, Trellis
@@ -32,7 +34,7 @@ def check_mergeable(weight: StoredWeight, advice: str) -> None:
 
 
 def merge_packed(
-    weight: StoredWeight, base: Tensor, update: Tensor, hessian: Tensor | None
+    weight: StoredWeight, base: Tensor, update: Tensor, hessian: Tensor | None, held_out: Tensor | None = None
 ) -> tuple[dict[str, Tensor], Survival]:
     """The module's tensors with `base + update` [out, in], which leave out any padding."""
     packed, hessian = weight.load(), None if hessian is None else hessian.cpu()
@@ -42,7 +44,7 @@ def merge_packed(
     metric = transform_input(transform_input(metric, packed).T.contiguous(), packed)
     padding = 0, extra_columns, 0, extra_rows
     inner = _inside(pad(update, padding), packed)
-    probes = [_transposed(pad(probe, padding), packed) for probe in probes_of(update, hessian)]
+    probes = Probes.of(update, hessian, held_out).changed(lambda probe: _transposed(pad(probe, padding), packed))
     if isinstance(part.matrix, Trellis):
         values, bits = decode(packed, slice(None), torch.float32), part.matrix.half_bits // 2
         fields["tiles"] = carry_tiles(
@@ -70,7 +72,7 @@ def _transposed(update: Tensor, packed: PackedWeight) -> Tensor:
     return transpose_output(transform_input(update, packed).T.contiguous(), packed).T.contiguous()
 
 
-def _carry_affine(matrix: Grouped, fields: Fields, update: Tensor, probes: list[Tensor], metric: Tensor) -> Fields:
+def _carry_affine(matrix: Grouped, fields: Fields, update: Tensor, probes: Probes, metric: Tensor) -> Fields:
     groups = fields["groups"] if matrix.ragged_groups else torch.arange(matrix.columns) // matrix.group_size
     scales = fields["scales"].float()
     offsets = scales * (fields["zeros"] if matrix.zero is None else matrix.zero) + fields.get("minimums", 0)
@@ -84,7 +86,7 @@ def _carry_affine(matrix: Grouped, fields: Fields, update: Tensor, probes: list[
     codes = fields["codes"].clone()
     for rows in row_runs(*codes.shape):
         grid = Grid(levels, codes[rows].long(), whole.scales[rows], whole.offsets[rows])
-        codes[rows], factors = carrier.carry(grid, update[rows], [probe[rows] for probe in probes])
+        codes[rows], factors = carrier.carry(grid, update[rows], probes.changed(itemgetter(rows)))
         scales[rows] *= factors
     return {"codes": codes, "scales": scales.to(fields["scales"].dtype)}
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from quant_methods.errors import CheckpointError
-from quant_methods.quantize.hessian import Hessian
 
 OWN_DAMPING = 0.05  # of each entry of the Hessian's diagonal
 COMMON_DAMPING = 0.02  # of its median
@@ -20,7 +19,7 @@ EMPHASIS = 10.0
 EMPHASIS_WITHOUT_TEXT = 40.0
 AIM, TOLERANCE = 1.015, 0.025  # of the share kept. The search comes from below, so an aim of 1 would fall short
 ATTEMPTS = 10
-EFFECT_AIM, EFFECT_TOLERANCE = 1.04, 0.07  # of the share in the outputs, over that in the weights
+EFFECT_TOLERANCE = 0.05  # of the share in the held-out outputs, over that in the weights
 LEANINGS = 5
 MEASURED_ROWS = 64
 
@@ -58,15 +57,6 @@ def share_kept(survivals: Iterable[Survival]) -> float:
     return sum(min(pair) for pair in pairs) / size if size else 1.0
 
 
-def expected_hessian(seen: Hessian) -> Tensor:
-    """For text that calibration has not seen. The fewer the tokens, the more of their correlations are chance."""
-    hessian = seen.mean()
-    diagonal = hessian.diagonal().clone()
-    chance = len(hessian) / (len(hessian) + seen.tokens)
-    hessian.mul_(1 - chance).diagonal().copy_(diagonal)
-    return hessian
-
-
 def objective(update: Tensor, hessian: Tensor | None) -> Tensor:
     """M, such that an error E costs the trace of E M E^T. Its diagonal has a mean of about 1."""
     metric = torch.eye(update.shape[1]) if hessian is None else hessian / hessian.diagonal().mean()
@@ -79,15 +69,27 @@ def objective(update: Tensor, hessian: Tensor | None) -> Tensor:
     return metric
 
 
-def probes_of(update: Tensor, hessian: Tensor | None) -> list[Tensor]:
-    """What a change is projected on, to find the share of the update in the weights, and in the layer's outputs."""
-    if hessian is None:
-        return [update]
-    diagonal = hessian.diagonal()
-    return [update, (update @ hessian + COMMON_DAMPING * diagonal.median() * update) / diagonal.mean()]
+class Probes(NamedTuple):
+    """Matrices like the update. A change is projected on each, to find a share of the update."""
+
+    weights: Tensor
+    outputs: Tensor  # on the inputs that rounding is fitted to
+    held_out: Tensor  # on other inputs, which tell what new text will see
+
+    @staticmethod
+    def of(update: Tensor, hessian: Tensor | None, held_out: Tensor | None) -> Probes:
+        def through(moments: Tensor) -> Tensor:
+            diagonal = moments.diagonal()
+            return (update @ moments + COMMON_DAMPING * diagonal.median() * update) / diagonal.mean()
+
+        outputs = update if hessian is None else through(hessian)
+        return Probes(update, outputs, outputs if held_out is None else through(held_out.cpu()))
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> Probes:
+        return Probes(*map(change, self))
 
 
-def carried(attempt: Attempt[Result], update: Tensor, pull: Tensor, probes: Sequence[Tensor]) -> Result:
+def carried(attempt: Attempt[Result], update: Tensor, pull: Tensor, probes: Probes) -> Result:
     """The result in which the update arrives whole, both in the weights and in the layer's outputs.
 
     The codes of loud inputs cost most to move, so quiet inputs tend to carry the update in their place, and its effect
@@ -96,21 +98,19 @@ def carried(attempt: Attempt[Result], update: Tensor, pull: Tensor, probes: Sequ
     Args:
         attempt: rounds, given a gain on the update, and the pull for that gain.
         pull: the update times the metric.
-        probes: from `probes_of`.
     """
     gain, leaning = 1.0, 0.0
     low, high = None, None  # a bound is a leaning and the effect that it had
     best: tuple[float, Result] | None = None
-    towards_outputs = _share(pull, probes[-1], update) * probes[-1]
+    towards_outputs = _share(pull, probes.outputs, update) * probes.outputs
 
     def leaning_attempt(gain: float) -> tuple[Result, Tensor]:
         return attempt(gain, gain * (pull + leaning * towards_outputs))
 
     for _ in range(LEANINGS):
-        gain, result, change = _search_gain(leaning_attempt, update, probes[0], gain)
-        kept = _share(change, update, probes[0])
-        effect = _share(change, update, probes[-1]) / kept if kept > 0 else 1.0
-        effect /= EFFECT_AIM
+        gain, result, change = _search_gain(leaning_attempt, update, probes.weights, gain)
+        kept = _share(change, update, probes.weights)
+        effect = _share(change, update, probes.held_out) / kept if kept > 0 else 1.0
         if best is None or abs(effect - 1) < best[0]:
             best = abs(effect - 1), result
         if abs(effect - 1) <= EFFECT_TOLERANCE:

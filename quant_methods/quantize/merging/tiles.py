@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from quant_methods.kernels.reference.codebooks import codebook_values
 from quant_methods.quantize.exl3 import TILE, ring_order
 from quant_methods.quantize.hessian import DAMPING, damp, feedback_factor, round_with_feedback
-from quant_methods.quantize.merging.survival import carried
+from quant_methods.quantize.merging.survival import Probes, carried
 from quant_methods.quantize.trellis import nearest_symbols, pack_rings, symbol_values
 
 EVERY_TILE = 0.7  # an update of this many times the rounding error has all tiles searched again
@@ -18,13 +16,15 @@ WORTH_TRYING = 0.7  # a tile whose ideal gain is this share of the error that a 
 
 
 def carry_tiles(
-    tiles: Tensor, base: Tensor, update: Tensor, probes: Sequence[Tensor], metric: Tensor, bits: int, codebook: str
+    tiles: Tensor, base: Tensor, update: Tensor, probes: Probes, metric: Tensor, bits: int, codebook: str
 ) -> Tensor:
     """New `tiles` [rows / 16, columns / 16, ring], which decode to `base`. All is in the trellis's own frame."""
     variance = codebook_values(codebook).square().mean().item() * 4.0**-bits
     metric = damp(metric / metric.diagonal().mean(), 1e-3)  # padding has no cost at all
     is_large = update.square().mean() > EVERY_TILE**2 * variance
     factor = feedback_factor(lambda amount: damp(metric, amount), DAMPING / 10, TILE)[0] if is_large else None
+    if is_large:  # searching every tile favours no input
+        probes = Probes.of(probes.weights, None, None)
 
     def attempt(gain: float, pull: Tensor) -> tuple[Tensor, Tensor]:
         found = tiles.clone()
@@ -37,7 +37,7 @@ def carry_tiles(
 
         return found, round_with_feedback((base + gain * update).T, factor, TILE, round_strip).T - base
 
-    return carried(attempt, update, update @ metric, probes if factor is None else probes[:1])
+    return carried(attempt, update, update @ metric, probes)
 
 
 def _search(targets: Tensor, bits: int, codebook: str) -> tuple[Tensor, Tensor]:

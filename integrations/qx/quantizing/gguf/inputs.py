@@ -18,7 +18,7 @@ SINK_SHARE = 0.1  # the first token counts as much as this share of all tokens
 Hessians = dict[nn.Module | None, Hessian]
 
 
-class _SinkHessian(Hessian):
+class SinkHessian(Hessian):
     """Gives attention sinks their due.
 
     A sink can be a thousand times as loud as other tokens, and matters nothing like that much more. But all tokens read
@@ -56,12 +56,12 @@ def observe(walk: Walk, position: int, layout: Layout) -> tuple[Call, Hessians]:
 
 
 def observe_layers(
-    walk: Walk, position: int, layers: dict[str, nn.Module], head: nn.Module | None
+    walk: Walk, position: int, layers: dict[str, nn.Module], head: nn.Module | None, kind: type[Hessian] = SinkHessian
 ) -> tuple[Call, Hessians]:
     root, call = walk.visits[position], walk.call(position)
     if root is head:
         return call, {root: input_hessian(call)}
     recording = _RecordedCall(call.forward, call.batches)
-    hessians = gather_hessians(layers, recording, _SinkHessian)
+    hessians = gather_hessians(layers, recording, kind)
     walk.results.append(recording.recorded)
     return call, {layers[name]: hessian for name, hessian in hessians.items()}

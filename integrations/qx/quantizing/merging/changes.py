@@ -16,9 +16,34 @@ from quant_methods.dense.views import row_runs
 from quant_methods.quantize.hessian import Hessian
 from quant_methods.quantize.merging.survival import Survival
 from quant_methods.quantize.rtn import require_finite
+from qx.quantizing.gguf.inputs import SinkHessian
 
 Tensors = dict[str, Tensor]
 Load = Callable[[str], Tensors]  # what `Target.merge` gave for the change of this name
+
+
+class SplitHessian(SinkHessian):
+    """Holds the last quarter of each row apart. Rounding is fitted to the rest, and always looks better there."""
+
+    def __init__(self, width: int, device: torch.device | str = "cpu") -> None:
+        super().__init__(width, device)
+        self.held_out = SinkHessian(width, device)
+
+    def add(self, inputs: Tensor) -> None:
+        axis = 1 if inputs.dim() == 3 else 0
+        fitted, held_out = inputs.tensor_split([inputs.shape[axis] - inputs.shape[axis] // 4], axis)
+        super().add(fitted)
+        if held_out.numel():
+            self.held_out.add(held_out.flatten(0, -2))
+
+
+def moments(seen: Hessian | None) -> tuple[Tensor | None, Tensor | None]:
+    """The Hessian to fit a merge to, and the one to check its effect on, as far as there are any."""
+    if seen is None:
+        return None, None
+    if isinstance(seen, SplitHessian) and seen.held_out.mean_magnitudes().sum() > 0:
+        return seen.mean(), seen.held_out.mean()
+    return seen.mean(), None
 
 
 class Change(NamedTuple):

@@ -28,11 +28,11 @@ from quant_methods.formats import find_weights
 from quant_methods.inspection.architecture import model_dtype, true_shape
 from quant_methods.quantize.hessian import Hessian
 from quant_methods.quantize.merging.packed import check_mergeable, merge_packed
-from quant_methods.quantize.merging.survival import Survival, expected_hessian, merge_floats
+from quant_methods.quantize.merging.survival import Survival, merge_floats
 from quant_methods.quantize.merging.widening import Widener, bits_of
 from qx.exporting import save_side_files
 from qx.quantizing.gguf.layout import LINEAR
-from qx.quantizing.merging.changes import Change, Load, Target, Tensors, differs
+from qx.quantizing.merging.changes import Change, Load, Target, Tensors, differs, moments
 from qx.quantizing.skeleton import Skeleton
 from qx.quantizing.source import Source
 
@@ -135,7 +135,7 @@ class FolderTarget(Target):
         weight = self._weights[key]
         if weight.name in self._widener.schemes:
             return self._widener.merge(weight, base, update, seen[0])
-        return merge_packed(weight, base, update, expected_hessian(seen[0]) if seen[0] else None)
+        return merge_packed(weight, base, update, *moments(seen[0]))
 
     def assemble(self, load: Load) -> Path:
         source = self._source

@@ -23,11 +23,11 @@ from quant_methods.quantize.ggml.mixes import EMBEDDING, HEAD
 from quant_methods.quantize.ggml.rounding import load_kernel
 from quant_methods.quantize.hessian import Hessian
 from quant_methods.quantize.merging.blocks import merge_blocks
-from quant_methods.quantize.merging.survival import Survival, expected_hessian, merge_floats
+from quant_methods.quantize.merging.survival import Survival, merge_floats
 from qx.quantizing.gguf.layout import Layout
 from qx.quantizing.gguf.staging import Staging
 from qx.quantizing.gguf_source import plan_model
-from qx.quantizing.merging.changes import Change, Load, Target, Tensors, differs
+from qx.quantizing.merging.changes import Change, Load, Target, Tensors, differs, moments
 from qx.quantizing.skeleton import Skeleton
 from qx.quantizing.source import Source
 
@@ -121,9 +121,11 @@ class GgufTarget(Target):
             update = new.tensor.read().float().view_as(base) - base
             held = held.reshape(len(base), -1)
             if result.is_packed:
-                hessian = self._layout.in_file_order(after, expected_hessian(inputs)) if inputs else None
+                hessian, held_out = (
+                    it if it is None else self._layout.in_file_order(after, it) for it in moments(inputs)
+                )
                 own = held if result.type == stored.type else None
-                piece, measured = merge_blocks(base, update, own, result.type_name, hessian, change.name)
+                piece, measured = merge_blocks(base, update, own, result.type_name, hessian, change.name, held_out)
             else:  # the file's own floats are exact, and `base` has been through the family's transforms
                 dtype = getattr(torch, result.type_name)
                 piece, measured = merge_floats(base if stored.is_packed else held, update, dtype, change.name)

@@ -21,7 +21,7 @@ from qx.exporting import dense_checkpoint
 from qx.quantizing.calibration import Walk
 from qx.quantizing.gguf import staging
 from qx.quantizing.gguf.inputs import observe_layers
-from qx.quantizing.merging.changes import Change, Target, Tensors
+from qx.quantizing.merging.changes import Change, SplitHessian, Target, Tensors
 from qx.quantizing.merging.folder import ADVICE, FolderTarget
 from qx.quantizing.merging.gguf import GgufTarget, wider_type
 from qx.quantizing.merging.trial import AdaptedText, Perplexities, compare
@@ -206,7 +206,7 @@ class _Run:
                     break
                 layers = {names[layer]: layer for change in changes for layer in change.readers if layer}
                 with skeleton.filled(root):
-                    seen = observe_layers(walk, position, layers, skeleton.head)[1]
+                    seen = observe_layers(walk, position, layers, skeleton.head, SplitHessian)[1]
                     self.merge(changes, seen)
 
     def merge(self, changes: list[Change], seen: Mapping[nn.Module | None, Hessian]) -> None:
