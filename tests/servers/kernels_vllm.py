@@ -108,7 +108,8 @@ def marlin_gemm(a, c, b_q_weight, b_bias, b_scales, global_scale, b_zeros, works
 def fused_marlin_moe(*, hidden_states, topk_ids, topk_weights, expert_map, output, quant_type_id, **given):
     stacks = ([given[name] for name in (f"w{n}", f"w{n}_scale", f"w{n}_zeros", f"global_scale{n}")] for n in (1, 2))
     ids, kind = topk_ids if expert_map is None else expert_map[topk_ids], ScalarType.from_id(quant_type_id)
-    output.copy_(marlin.mixture(hidden_states, ids, topk_weights, *stacks, marlin.kind_of(kind)))
+    biases = given["bias1"], given["bias2"]
+    output.copy_(marlin.mixture(hidden_states, ids, topk_weights, *stacks, marlin.kind_of(kind), biases))
 
 
 def install():

@@ -68,14 +68,21 @@ def gemm(x, words, scales, zeros, global_scale, kind):
     return (x.float() @ dense(words, scales, zeros, global_scale, kind, x.dtype, x.shape[1])).to(x.dtype)
 
 
-def mixture(x, ids, shares, gate_up, down, kind):
+def mixture(x, ids, shares, gate_up, down, kind, biases=(None, None)):
     """Each of `gate_up` and `down` is the stacked words, scales, zero points and global scales. -1 is no expert."""
     total = torch.zeros(x.shape, dtype=torch.float32)
     for expert in range(len(down[0])):
         first, second = ([None if each is None else each[expert] for each in stack] for stack in (gate_up, down))
         tokens, slots = torch.where(ids == expert)
-        gate, up = gemm(x[tokens], *first, kind).chunk(2, 1)
-        total[tokens] += gemm(functional.silu(gate) * up, *second, kind) * shares[tokens, slots, None]
+        projected = gemm(x[tokens], *first, kind)
+        if biases[0] is None:
+            gate, up = projected.chunk(2, 1)
+            outputs = gemm(functional.silu(gate) * up, *second, kind)
+        else:  # gpt-oss
+            projected = projected + undo(biases[0][expert], SINGLE)
+            gate, up = projected[:, ::2].clamp(max=7), projected[:, 1::2].clamp(-7, 7)
+            outputs = gemm(gate * (1.702 * gate).sigmoid() * (up + 1), *second, kind) + undo(biases[1][expert], SINGLE)
+        total[tokens] += outputs * shares[tokens, slots, None]
     return total.to(x.dtype)
 
 

@@ -12,9 +12,10 @@ from benchmarks.engines import make_command
 from tests.corpus import CORPUS, about, corpus_folder
 from tests.formats.helpers import sample
 from tests.gguf.files import model_file
-from tests.servers.checkpoints import GPTQ, MOE, _random_model, _save, random_gptq
+from tests.servers.checkpoints import GPT_OSS, GPTQ, MOE, _random_model, _save, random_gptq
 from tests.servers.client import ONE_THREAD
 from tests.servers.reference import ATTENTION, EACH_ENGINE, IDS, distance, logprobs, write_adapter
+from tests.transformers.test_architectures import mxfp4_gpt_oss
 
 AWQ = corpus_folder("awq-gemm-g32-qwen2-bias")
 ON = {"QX_KERNELS": "engine"}
@@ -97,6 +98,8 @@ def mixture_of(folder, name):
         order = torch.randint(128, (count,))
         for suffix, tensor in layer.tensors.items():
             tensors[f"model.layers.0.{module}.{suffix}"] = tensor[order] if tensor.ndim == 2 else tensor.clone()
+    if "weight_global_scale" in layer.tensors:  # the kernels take one for a whole fused layer
+        tensors["model.layers.0.self_attn.v_proj.weight_global_scale"] /= 3
     return _save(folder, config, tensors, layer.quantization)
 
 
@@ -145,6 +148,7 @@ def cases(engine, models, tmp_path_factory):
     if engine == "vllm":
         found |= {f"quantized {name}": case(models[name], environment=QUANTIZED) for name in WITH_ACTIVATIONS}
         found["stock AWQ"] = case(AWQ, "float16", quantization=None)
+        found["gpt-oss"] = case(mxfp4_gpt_oss(tmp_path_factory.mktemp("gpt-oss"), **GPT_OSS)[0])
         found["tied"] = case(model_file("qwen2"), "float16")
         found["traced"] = case(GPTQ, "float16", enforce_eager=False, compilation_config={"backend": "eager"})
     return found
@@ -215,6 +219,10 @@ class TestInVllm:
     def test_a_tied_head_and_torch_compile(self, name, cases, results):
         assert results[name]["weights"]
         assert_right(results[name], cases[name])
+
+    def test_gpt_oss_is_padded_for_marlin(self, cases, results):
+        assert "on MarlinExperts" in results["gpt-oss"]["log"]
+        assert_right(results["gpt-oss"], cases["gpt-oss"])
 
     def test_the_compile_cache_is_keyed_by_the_kernels(self, results):
         assert results[AWQ.name]["cache"] == results["exact"]["cache"] != results["forced"]["cache"]

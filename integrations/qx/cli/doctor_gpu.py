@@ -42,7 +42,10 @@ def examine() -> None:
     if failures:
         print("Not timed, as a check failed.")
         raise ValueError(f"{len(failures)} of the GPU's checks failed, first: {failures[0]}")
-    print_times(device, LAYERS, TIMED, TIMED_ROWS, LORA_ROWS)
+    if _has_bfloat16(device):
+        print_times(device, LAYERS, TIMED, TIMED_ROWS, LORA_ROWS)
+    else:
+        print("Not timed, as the comparison is with bfloat16, which this GPU lacks.")
     print(f"\nEvery check passed, in {time.monotonic() - start:.0f} s.")
 
 
@@ -51,11 +54,12 @@ def kernel_checks(device: torch.device, names: Sequence[str]) -> Iterator[tuple[
     from quant_methods.kernels.triton import dequantizing, mixture, multiplying
 
     torch.set_float32_matmul_precision("highest")
-    usual = torch.float16 if device.type == "cuda" and not torch.cuda.is_bf16_supported(False) else torch.bfloat16
+    dtypes = [dtype for dtype in BUDGETS if dtype is not torch.bfloat16 or _has_bfloat16(device)]
+    usual = torch.bfloat16 if _has_bfloat16(device) else torch.float16
     for name in names:
         weight = sample_weight(name, OUTPUTS, INPUTS, device)
         stored, ids = (weight.data, weight.layout), torch.tensor([0, OUTPUTS - 1], device=device)
-        for dtype in BUDGETS if name == names[0] else [usual]:
+        for dtype in dtypes if name == names[0] else [usual]:
             for rows in ROW_COUNTS:
                 x = _random(rows, INPUTS, dtype, device)
                 yield name, f"product of {rows}", dtype, partial(_error, multiplying.linear, x, *stored)
@@ -103,6 +107,10 @@ def print_times(
         return
     peer = timing.lora_step_time(partial(timing.bitsandbytes_nf4, device), device, layers, lora_rows)
     print(f"On bitsandbytes it takes {peer:.0f}, so qx is {peer / own:.2f} times as fast. The target is 1.")
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _print_machine(device: torch.device) -> None:

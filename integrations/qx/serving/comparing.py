@@ -41,16 +41,15 @@ def linear(weight: PackedWeight, divisor: Tensor | None, executor: LinearExecuto
 
 
 def experts(
-    gate_up: Sequence[PackedWeight],
     down: Sequence[PackedWeight],
-    activation: str,
+    oracle: Callable[..., Tensor],
     divisor: Tensor | None,
     executor: ExpertsExecutor,
 ) -> None:
     device = down[0].data.device
     x = random_inputs(down[0].layout.out_features, executor.request.dtype, device, divisor)
     ids, weights = random_routing(len(down), executor.top_k, device)
-    wanted = reference.experts(x.float(), ids, weights, gate_up, down, activation, True)
+    wanted = oracle(x.float(), ids, weights)
     _compare(executor, [x, executor.engine_ids(ids), weights], wanted, executor.request)
 
 

@@ -99,7 +99,7 @@ class ExpertsExecutor(nn.Module, ABC):
     def __init__(self, scheme: Any, request: Request, layer: Any) -> None:
         super().__init__()
         self.scheme, self.request = scheme, request
-        self.count, hidden, width = layer.w2_weight.shape
+        self.count, (hidden, width) = len(layer.w2_weight), self.sizes(layer)
         vars(self)["holder"] = copy.copy(layer)  # not a child, which the engine would take for a second layer
         vars(self.holder).update(_parameters={}, _buffers=dict(layer._buffers), _modules=dict(layer._modules))
         scheme.create_weights(
@@ -109,6 +109,10 @@ class ExpertsExecutor(nn.Module, ABC):
             intermediate_size_per_partition=width,
             params_dtype=request.dtype,
         )
+
+    def sizes(self, layer: Any) -> tuple[int, int]:
+        """The hidden size and the width of an expert, as the kernel wants them."""
+        return layer.w2_weight.shape[1:]
 
     def load(self, gate_up: Canonical, down: Canonical, input_scales: tuple[Tensor, Tensor] | None) -> None:
         """Each of the two holds all experts, one below the other."""
@@ -126,9 +130,9 @@ class ExpertsExecutor(nn.Module, ABC):
                 tensors["weight_global_scale"] = _for_each_projection(1 / scales[:, 0], shape)
                 # vLLM's scheme has this parameter even where no kernel reads it.
                 if hasattr(self.holder, f"{prefix}input_global_scale"):
-                    divisors = input_scales[index] if input_scales else torch.ones(self.count)
+                    divisors = input_scales[index] if input_scales else torch.ones(self.count, dtype=torch.float32)
                     tensors["input_global_scale"] = _for_each_projection(divisors, shape)
-            fill(self.holder, self.arrange(tensors), prefix)
+            fill(self.holder, self.arrange(tensors, prefix), prefix)
         self.scheme.process_weights_after_loading(self.holder)
         # Whoever copies new weights in place, or counts memory, finds them here.
         for name, parameter in self.holder.named_parameters(recurse=False):
@@ -137,7 +141,7 @@ class ExpertsExecutor(nn.Module, ABC):
             if buffer not in inherited:
                 self.register_buffer(name, buffer, persistent=False)
 
-    def arrange(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def arrange(self, tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
         """From the order of a checkpoint to that of the scheme's parameters."""
         return tensors
 

@@ -71,10 +71,10 @@ class Handover:
         layer: Any,
         weights: tuple[Sequence[PackedWeight], Sequence[PackedWeight]],
         modules: tuple[Sequence[Modules], Sequence[Modules]],
-        activation: str,
+        oracle: Callable[..., Tensor],
     ) -> ExpertsExecutor | None:
-        """`weights` and `modules` are each expert's gate and up, and each expert's down."""
-        executor = self._agreed(partial(self._experts, layer, weights, modules, activation))
+        """`weights` and `modules` are each expert's gate and up, and each expert's down. `oracle` is the reference."""
+        executor = self._agreed(partial(self._experts, layer, weights, modules, oracle))
         if executor is not None:
             self._count([executor.scheme], executor.request, executor)
         return executor
@@ -129,7 +129,7 @@ class Handover:
         executor.load(self._values(weight, request), scale)
         return executor
 
-    def _experts(self, layer: Any, weights: Any, modules: Any, activation: str, quantizing: bool) -> Any:
+    def _experts(self, layer: Any, weights: Any, modules: Any, oracle: Callable[..., Tensor], quantizing: bool) -> Any:
         gate_up, down = weights
         request = self._request(form_of(gate_up[0].layout.parts[0]), quantizing)
         parts = {part for weight in (*gate_up, *down) for part in weight.layout.parts}
@@ -142,8 +142,8 @@ class Handover:
                 return None
             scales = torch.stack(found[0]), torch.stack(found[1])
         make = partial(self._make_experts, layer, weights, request, scales)
-        compare = partial(comparing.experts, gate_up, down, activation, scales and scales[0])
-        return self._checked((gate_up[0].layout.key, down[0].layout.key, activation, request), request, make, compare)
+        compare = partial(comparing.experts, down, oracle, scales and scales[0])
+        return self._checked((gate_up[0].layout.key, down[0].layout.key, request), request, make, compare)
 
     def _make_experts(self, layer: Any, weights: Any, request: Request, scales: Any) -> ExpertsExecutor:
         _, hidden, width = layer.w2_weight.shape

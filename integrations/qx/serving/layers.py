@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from quant_methods.errors import CheckpointError
-from quant_methods.kernels import ops
+from quant_methods.kernels import ops, reference
 from quant_methods.kernels.reference.experts import CLAMPED_SWIGLU, GATES
 from quant_methods.weights.merging import merged_parts
 from quant_methods.weights.packed import PackedWeight
@@ -184,8 +184,9 @@ class PackedExpertsMethod:
             gate_up_pieces[expert].clear()  # or the device would hold the layer twice
 
         weights, layer.qx_executor = (layer.qx_gate_up, layer.qx_down), None
-        if handover and not self.is_clamped:
-            layer.qx_executor = handover.experts(layer, weights, modules, self.activation)
+        if handover:
+            oracle = partial(self._compute, reference.experts, layer)
+            layer.qx_executor = handover.experts(layer, weights, modules, oracle)
         del layer.w13_weight, layer.w2_weight
         if layer.qx_executor is not None:
             layer.qx_gate_up.clear()
@@ -204,8 +205,13 @@ class PackedExpertsMethod:
     def run(self, layer: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         if layer.qx_executor is not None:
             return layer.qx_executor(x, ids, weights)
+        return self._compute(ops.experts, layer, x, ids, weights)
+
+    def _compute(
+        self, kernel: Callable[..., torch.Tensor], layer: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
         bias = layer.w13_bias if self.is_clamped else None
-        out = ops.experts(x, ids, weights, layer.qx_gate_up, layer.qx_down, self.activation, gate_up_bias=bias)
+        out = kernel(x, ids, weights, layer.qx_gate_up, layer.qx_down, self.activation, False, bias)
         if not self.is_clamped:
             return out
         shares = weights.where(ids >= 0, 0)  # another rank's experts have the id -1

@@ -29,6 +29,8 @@ class SglangEngine(Engine):
         return _supported(_linear_scheme(request))
 
     def experts(self, request: Request, layer: Any) -> ExpertsExecutor:
+        if layer.with_bias:
+            raise NotImplementedError("SGLang's schemes for experts take no biases")
         return _Experts(_supported(_experts_scheme(request)), request, layer)
 
     def kernel_name(self, scheme: Any) -> str:
@@ -62,7 +64,7 @@ class _Experts(ExpertsExecutor):
         self.holder.moe_runner_config, self.top_k = config, config.top_k
         scheme.create_moe_runner(self.holder, config)
 
-    def arrange(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def arrange(self, tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
         if self.request.form.kind != "int":
             return tensors
         transposed = {name: tensor.transpose(1, 2) for name, tensor in tensors.items()}

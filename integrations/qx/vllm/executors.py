@@ -48,7 +48,11 @@ class VllmEngine(Engine):
             raise NotImplementedError("with --enable-lora and --enforce-eager, experts stay open to adapters")
         # A kernel that does its own routing could not be compared with the reference.
         config.require_decomposed_backend = True
-        return _Experts(_experts_scheme(request, config), request, layer)
+        if not config.has_bias:
+            return _Experts(_experts_scheme(request, config), request, layer)
+        if request.form.kind != "mxfp4" or request.quantizes_activations:
+            raise NotImplementedError("gpt-oss's experts are handed over only as MXFP4 on 16-bit activations")
+        return _GptOssExperts(config, request, layer)
 
     def kernel_name(self, scheme: Any) -> str:
         if hasattr(scheme, "experts_cls"):
@@ -81,6 +85,37 @@ class _Experts(ExpertsExecutor):
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         return self.scheme.apply(self.holder, x, weights, ids, shared_experts=None, shared_experts_input=None)
+
+
+class _GptOssExperts(_Experts):
+    """They have biases, and sizes that Marlin needs padded."""
+
+    def __init__(self, config: Any, request: Request, layer: Any) -> None:
+        from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4MoEMethod
+
+        config.moe_backend = "marlin"  # the others keep their weights where an update in place would miss them
+        scheme, (_, hidden, width) = GptOssMxfp4MoEMethod(config), layer.w2_weight.shape
+        sizes = scheme.maybe_roundup_sizes(hidden, width, request.dtype, config.moe_parallel_config)
+        config.hidden_dim, config.intermediate_size_per_partition = sizes
+        super().__init__(scheme, request, layer)
+        self.holder.moe_config = config
+        self.holder.hidden_size, self.holder.intermediate_size_per_partition = sizes
+        self.biases = {"w13_": layer.w13_bias.data, "w2_": layer.w2_bias.data}
+
+    def sizes(self, layer: Any) -> tuple[int, int]:
+        return self.scheme.moe.hidden_dim, self.scheme.moe.intermediate_size_per_partition
+
+    def arrange(self, tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+        given = {"weight": tensors["weight_packed"], "weight_scale": tensors["weight_scale"]}
+        padded = {}
+        for name, values in (given | {"bias": self.biases[prefix]}).items():
+            padded[name] = values.new_zeros(getattr(self.holder, prefix + name).shape)
+            padded[name][tuple(map(slice, values.shape))] = values
+        return padded
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        padded = nn.functional.pad(x, (0, self.holder.hidden_size - x.shape[1]))
+        return super().forward(padded, ids, weights)[:, : x.shape[1]].contiguous()
 
 
 def _experts_scheme(request: Request, config: Any) -> Any:
