@@ -15,6 +15,7 @@
 #include <new>
 #include <vector>
 
+#include "../kernels/cpu/src/x86.h"
 #include "buffer.h"
 
 #if defined(__x86_64__) && defined(__GNUC__)
@@ -114,7 +115,7 @@ template <int K> class Search {
     history.resize((RING + 1) * NODES + LANES);
     history_ = history.data();
 #ifdef HAS_AVX2_KERNEL
-    if (vectorised && __builtin_cpu_supports("avx2")) step_ = step_avx2<K>;
+    if (vectorised && qx::X86.avx2) step_ = step_avx2<K>;
 #endif
   }
 

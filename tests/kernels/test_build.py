@@ -82,3 +82,14 @@ def test_a_build_fails_if_there_is_a_compiler_and_goes_on_if_there_is_none(tmp_p
     failed, skipped = build(), build(CC="false", CXX="false")
     assert failed.returncode and "extension did not build" in failed.stderr
     assert not skipped.returncode and "slow reference kernels" in skipped.stderr
+
+
+def test_the_instruction_sets_are_those_that_linux_reports():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {
+        "portable": set(),
+        "avx2": {"avx2", "fma", "f16c"},
+        "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+        "neon": {"asimddp"},
+    }
+    assert _native.isas() == tuple(name for name, wanted in needs.items() if wanted <= flags)

@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "../../kernels/cpu/src/x86.h"
 #include "../buffer.h"
 
 // Everything is inlined into one function for each instruction set.
@@ -348,7 +349,7 @@ __attribute__((target("avx2,fma"))) void round_with_avx2(const Task& task) { Rou
 
 void round_task(const Task& task, bool vectorised) {
 #if defined(__x86_64__)
-  if (vectorised && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return round_with_avx2(task);
+  if (vectorised && qx::X86.avx2) return round_with_avx2(task);
 #endif
   round_portably(task);
 }

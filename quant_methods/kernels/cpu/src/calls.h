@@ -5,6 +5,7 @@
 #endif
 
 #include "python.h"
+#include "x86.h"
 
 namespace qx {
 namespace {
@@ -18,10 +19,8 @@ struct Isa {
 std::vector<Isa> supported_isas() {
   std::vector<Isa> found = {{"portable", &portable_kernels}};
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back({"avx2", &avx2_kernels});
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512vnni"))
-    found.push_back({"avx512", &avx512_kernels});
+  if (X86.avx2) found.push_back({"avx2", &avx2_kernels});
+  if (X86.avx512) found.push_back({"avx512", &avx512_kernels});
 #elif defined(__aarch64__)
 #if defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
