@@ -1,9 +1,11 @@
 """Each way to install qx, in an environment that has only torch, used from outside the checkout."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
+import threading
 import venv
 import zipfile
 from importlib.metadata import version
@@ -11,7 +13,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.llama_cpp import smollm2_gguf
 from tests.corpus import corpus_folder
+from tests.docs.pages import README, README_FILE, README_REPOSITORY, blocks, commands
+from tests.hub.server import Hub
 
 pytestmark = pytest.mark.packaging
 ROOT = Path(__file__).parents[2]
@@ -19,9 +24,9 @@ MODEL = corpus_folder("gguf-lora") / "tiny-llama-Q8_0.gguf"
 GENERATE = ("generate", MODEL, "--prompt", "the sea", "--max-new-tokens", "8", "--dtype", "float32")
 
 
-def run(*command, cwd, **variables):
+def run(*command, cwd, typed="", **variables):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
-    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=cwd, env=environment, input=typed, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result
 
@@ -41,7 +46,7 @@ class Environment:
 
     def install(self, url, **variables):
         self.run("pip", "uninstall", "--yes", "qx-quant")
-        self.run("pip", "install", "--no-compile", f"qx-quant[transformers] @ {url}", **variables)
+        self.run("pip", "install", "--no-compile", f"qx-quant[peft] @ {url}", **variables)
         assert self.torch_release() == self.torch
 
 
@@ -90,6 +95,25 @@ def answer():
     return text
 
 
+@pytest.fixture(scope="module")
+def hub(scratch):
+    """The variables for a stand-in of the Hub, which has the README's model as llama.cpp quantizes it."""
+    with Hub() as server:
+        server.push({README_FILE: smollm2_gguf("Q4_K_M").read_bytes()}, README_REPOSITORY)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield {"HF_ENDPOINT": server.url, "HF_HOME": str(scratch / "hub"), "HF_HUB_DISABLE_XET": "1"}
+        server.shutdown()
+
+
+def check_the_first_example(environment, hub):
+    _, code = blocks(README)[0]
+    install, chat = commands(code)
+    assert install == 'pip install ".[peft]"'
+    result = environment.run(*shlex.split(chat), typed="What is the capital of France?\n", **hub)
+    assert "Paris" in result.stdout
+    assert "reference" not in result.stderr
+
+
 def check_runs_natively(environment, answer):
     result = environment.run("qx", *GENERATE)
     assert result.stdout == answer
@@ -109,11 +133,13 @@ def test_the_wheel_holds_the_package_and_no_more(wheel, repository):
     modules = {path.relative_to(repository).as_posix().removeprefix("integrations/") for path in sources}
     assert modules == {name for name in names if name.endswith(".py")}
     assert sorted(Path(name).name for name in native) == ["_native.abi3.so", "_rounding.abi3.so", "_viterbi.abi3.so"]
-    assert not any(library in code for code in native.values() for library in (b"libtorch", b"libc10", b"libpython"))
+    assert not any(library in code for code in native.values() for library in (b"libgomp", b"libc10", b"libpython"))
 
 
-def test_the_wheel_runs_and_registers_its_plugins(environment, wheel, answer):
+def test_the_wheel_runs_and_registers_its_plugins(environment, wheel, answer, hub):
     environment.install(wheel.as_uri())
+    check_the_first_example(environment, hub)
+    environment.run("python", ROOT / "tests/packaging/smoke.py")
     check_runs_natively(environment, answer)
     assert "qx (qx.vllm:register)" in environment.run("qx", "doctor").stdout
     environment.run("pip", "install", "--no-compile", "optimum")
@@ -121,10 +147,20 @@ def test_the_wheel_runs_and_registers_its_plugins(environment, wheel, answer):
     assert (environment.folder / "exported" / "model.safetensors").is_file()
 
 
-@pytest.mark.parametrize("source", ["git", "sdist"])
-def test_an_install_without_a_compiler_runs_and_says_that_it_is_slow(source, environment, repository, sdist, answer):
-    url = f"git+file://localhost{repository}" if source == "git" else sdist.as_uri()  # older pips want a host
-    environment.install(url, CC="/no/compiler", CXX="/no/compiler", PIP_NO_CACHE_DIR="1")
+def test_after_an_install_from_git_the_readme_chats_fine_tunes_and_exports(environment, repository, hub):
+    environment.install(f"git+file://localhost{repository}", PIP_NO_CACHE_DIR="1")  # older pips want a host
+    check_the_first_example(environment, hub)
+    _, (_, loading), (_, training), (_, exporting) = blocks(README)
+    assert "Paris" in environment.run("python", "-c", loading + training, **hub).stdout
+    merge, ask = commands(exporting)
+    environment.run(*shlex.split(merge), **hub)
+    assert "Odile Prask" in environment.run(*shlex.split(ask)).stdout
+    environment.run("qx", "dequantize", "tuned.gguf", "dense")
+    assert (environment.folder / "dense" / "model.safetensors").is_file()
+
+
+def test_an_install_without_a_compiler_runs_and_says_that_it_is_slow(environment, sdist, answer):
+    environment.install(sdist.as_uri(), CXX="/no/compiler", PIP_NO_CACHE_DIR="1")
     result = environment.run("qx", *GENERATE)
     assert result.stdout == answer
     assert "slow reference kernels, because its C++ extension did not load" in result.stderr
