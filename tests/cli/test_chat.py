@@ -9,6 +9,7 @@ import threading
 import pytest
 import torch
 from PIL import Image
+from transformers import AutoModelForCausalLM
 
 from qx import load_tokenizer
 from qx.cli.conversation import NOTHING, Conversation
@@ -18,6 +19,7 @@ from qx.cli.streaming import THINKING_MARKS, ChatStreamer, ThinkingSplitter
 from tests.cli.support import QX, edited_copy, error_line, model_path, qx
 from tests.corpus import about, corpus_folder, relative_error
 from tests.families.conftest import FOLDERS
+from tests.models.tiny import randomize, shrunk
 
 GPTQ = corpus_folder("gptq-4bit-g32-asym-descact")
 DECODERS = [folder for folder in FOLDERS if about(folder).get("output", "logits") == "logits"]
@@ -79,11 +81,11 @@ def turns(monkeypatch):
 
 
 def assert_cache_changes_nothing(chat, turns, monkeypatch, lines, *arguments):
-    chat(lines, *arguments, *SHORT, "--temperature", 0)
+    chat(lines, *SHORT, *arguments, "--temperature", 0)
     kept = list(turns)
     turns.clear()
     monkeypatch.setattr(Conversation, "_reusable", lambda *_: NOTHING)
-    chat(lines, *arguments, *SHORT, "--temperature", 0)
+    chat(lines, *SHORT, *arguments, "--temperature", 0)
     for cached, fresh in zip(kept, turns, strict=True):
         assert (cached["text"], fresh["cached"]) == (fresh["text"], 0)
         assert relative_error(cached["logits"], fresh["logits"]) < 1e-3
@@ -124,6 +126,16 @@ def test_every_kind_of_cache_is_kept_under_a_template_that_rewrites_replies(fold
     use_rewriting_template(monkeypatch)
     lines = "the sea and the sky\nthe river\nthe end\n"
     assert assert_cache_changes_nothing(chat, turns, monkeypatch, lines, model_path(folder))[2] > 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_recurrent_state_that_the_model_would_ignore_is_not_kept(dtype, tmp_path, chat, turns, monkeypatch):
+    mamba = AutoModelForCausalLM.from_config(shrunk("mamba", vocab_size=len(load_tokenizer(GPTQ))))
+    randomize(mamba)
+    mamba.save_pretrained(tmp_path)
+    load_tokenizer(GPTQ).save_pretrained(tmp_path)
+    use_rewriting_template(monkeypatch)
+    assert_cache_changes_nothing(chat, turns, monkeypatch, "the sea\nthe river\nthe end\n", tmp_path, "--dtype", dtype)
 
 
 @pytest.mark.slow

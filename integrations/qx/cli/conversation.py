@@ -10,7 +10,7 @@ from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
-from transformers import DynamicLayer, StoppingCriteria, StoppingCriteriaList
+from transformers import Cache, DynamicLayer, StoppingCriteria, StoppingCriteriaList
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from qx.cli.generating import Generator
@@ -54,6 +54,8 @@ class Conversation:
     def __init__(self, generator: Generator, system: str | None) -> None:
         self.generator = generator
         self.system = system
+        # transformers' speculative decoding would read the whole prompt again, on top of a filled cache.
+        self.keeps_cache = not generator.is_speculative and _continues_from_cache(generator.model)
         self.needs_snapshots = False
         self.clear()
 
@@ -80,8 +82,7 @@ class Conversation:
         streamer = ChatStreamer(self.generator.encoder.tokenizer, inputs["input_ids"][0])
         stops = StoppingCriteriaList([_StopWhen(is_stopped)])
         latest = self._continue(prefix, inputs, max_new_tokens=room, streamer=streamer, stopping_criteria=stops)
-        # transformers' speculative decoding would read the whole prompt again, on top of a filled cache.
-        self.latest = NOTHING if self.generator.is_speculative else latest
+        self.latest = latest if self.keeps_cache else NOTHING
         self.messages = [*messages, Message("assistant", streamer.answer)]
 
         first, last = streamer.times[0], streamer.times[-1]
@@ -136,10 +137,28 @@ class Conversation:
             inputs = text_inputs(inputs)  # it holds the pictures
             options[CACHE_NAME] = prefix.cache
         output = self.generator.generate(inputs, **options, **_KEEPING_CACHE)
-        cache = output.get(CACHE_NAME)
-        if cache is None or CACHE_NAME not in signature(self.generator.model.forward).parameters:
-            return NOTHING
-        return Prefix(output.sequences[0, :-1].tolist(), cache)
+        return Prefix(output.sequences[0, :-1].tolist(), output.get(CACHE_NAME))
+
+
+def _continues_from_cache(model: Any) -> bool:
+    """By trial. Given several new tokens, some recurrent layers, such as Mamba's, silently start from no state."""
+    if CACHE_NAME not in signature(model.forward).parameters:
+        return False
+
+    def read(count: int, **options: Any) -> Any:
+        ids = torch.arange(10, 10 + count, device=model.device)[None]
+        options |= {"max_new_tokens": 1, "do_sample": False, "num_beams": 1, "output_logits": True}
+        return model.generate(ids, attention_mask=torch.ones_like(ids), **options, **_KEEPING_CACHE)
+
+    cache = read(8).get(CACHE_NAME)
+    if not isinstance(cache, Cache):
+        return False
+    if _holds_every_token(cache):
+        return True
+    wanted = read(10).logits[0]  # in between, which upsets a state that is kept outside the cache
+    continued = read(10, **{CACHE_NAME: cache}).logits[0]
+    error = (continued - wanted).norm() / (wanted - wanted.mean()).norm()
+    return bool(error < (1e-3 if model.dtype == torch.float32 else 0.05))
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:
@@ -149,4 +168,4 @@ def _shared_length(first: list[int], second: list[int]) -> int:
 
 def _holds_every_token(cache: Any) -> bool:
     """Whether it has nothing but a key and a value for each token, and so can be cut short anywhere."""
-    return all(type(layer).crop is DynamicLayer.crop for layer in cache.layers)
+    return type(cache).crop is Cache.crop and all(type(layer).crop is DynamicLayer.crop for layer in cache.layers)
