@@ -433,6 +433,12 @@ def value_heads(heads: str, size: str) -> Rule:
     return Rule(read, write)
 
 
+def norms_mamba_groups(config: Config) -> str | None:
+    """For `Family.needs_transformers`. Older releases norm all of Mamba 2's groups as one."""
+    has_mamba = set(config.get("layer_types") or ()) != {"full_attention"}
+    return "5.23" if has_mamba and config["mamba_n_groups"] > 1 else None
+
+
 def _read_expansion(file: File, config: Config) -> Config:
     inner, width = file.integer("ssm.inner_size"), config["hidden_size"]
     if inner % width:

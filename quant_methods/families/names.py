@@ -10,6 +10,8 @@ HEADS = (HEAD, "embed_out", "proj_out")
 EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "shared")
 POSITION_EMBEDDINGS = ("wpe", "embed_positions", "position_embeddings")
 POOLER = "pooler"  # of an encoder. Some of its classes have none, and nor has GGUF
+# The config's key for the shapes, by name, of matrices that follow pooling. Only sentence-transformers applies them.
+AFTER_POOLING = "gguf_after_pooling"
 ROUTERS = ("gate", "router", "shared_expert_gate")
 # A pattern for the keys of towers, and of what joins them to the language model.
 MULTIMODAL_MODULES = r"(^|\.)\w*(vision|visual|audio|multi_modal|projector|connector|image_tower|video_tower)\w*\."

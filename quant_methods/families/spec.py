@@ -156,6 +156,8 @@ class Family:
     # Turns a config from transformers, under the common names, into the equivalent one that reading would give.
     # It may be applied to its own result.
     simplified: Callable[[Config], Config] = lambda config: config
+    # The first release of transformers that computes a file with this config rightly, if older supported ones do not.
+    needs_transformers: Callable[[Config], str | None] = lambda config: None
     # If set, safetensors checkpoints whose config states these sizes are compared with `tensors` too.
     checks_safetensors_with: tuple[str, ...] | None = None
 

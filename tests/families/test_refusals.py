@@ -9,7 +9,9 @@ import pytest
 from quant_methods.checkpoint import open_checkpoint
 from quant_methods.checkpoint.gguf import read_header
 from quant_methods.errors import CheckpointError
+from qx.transformers import releases
 from tests.families.cases import CASES
+from tests.families.checks import Sample
 from tests.families.converting import sample_folder
 
 pytestmark = pytest.mark.slow
@@ -68,3 +70,13 @@ def test_integers_in_place_of_weights_are_refused(tmp_path):
     (tmp_path / "tiny.gguf").write_bytes(source.replace(entry + struct.pack("<I", 0), entry + struct.pack("<I", 26)))
     with pytest.raises(CheckpointError, match=r"output_norm\.weight is int32, but this tensor must hold floats"):
         open_checkpoint(tmp_path / "tiny.gguf")
+
+
+@pytest.mark.parametrize(("name", "release"), [("mamba2", "5.23"), ("granitehybrid", "5.23"), ("t5-umt5", "5.24")])
+def test_a_release_of_transformers_that_computes_it_wrongly_is_refused(name, release, monkeypatch):
+    sample = Sample(sample_folder(name, CASES[name]))
+    monkeypatch.setattr(releases.transformers, "__version__", f"{release}.0")
+    sample.load()
+    monkeypatch.setattr(releases.transformers, "__version__", "5.22.2")
+    with pytest.raises(CheckpointError, match=rf"tiny\.gguf needs transformers {release} or later\. 5\.22\.2 is"):
+        sample.load()

@@ -17,7 +17,7 @@ from torch import nn
 from quant_methods.checkpoint import Checkpoint
 from quant_methods.checkpoint.tensors import keeping_files_open
 from quant_methods.errors import CheckpointError
-from quant_methods.families.names import EXPERT_KEY
+from quant_methods.families.names import AFTER_POOLING, EXPERT_KEY
 from quant_methods.formats import find_weights
 from quant_methods.formats.stored import StoredWeight
 from quant_methods.weights.matrices import round_up
@@ -298,6 +298,8 @@ class Placement:
             self.origins.extras[key] = tensor.read()
             if self.origins.extras[key].any():
                 raise CheckpointError(f"{tensor} is not zero, but the config gives {_module_of(name)} no bias")
+        elif key in getattr(self.model.config, AFTER_POOLING, ()):
+            self.origins.extras[key] = tensor.read()
         elif not self.names.is_ignored(name):
             self.state_dict[name] = LazyTensor(tensor.read, tensor.shape)  # for transformers to report
             if len(tensor.shape) < 2:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from quant_methods.checkpoint import find_checkpoint
 from quant_methods.checkpoint.location import locate
+from quant_methods.families.names import AFTER_POOLING
 from qx.transformers.config import as_qx_config
 from qx.transformers.routing import requested_settings
 from qx.transformers.sources import file_options
@@ -50,4 +51,15 @@ def pool_as_the_file_says(original: Callable[..., Any], *args: Any, **kwargs: An
     mode = POOLING_MODES.get(getattr(transformer.config, "pooling_type", 0)) if is_qx else None
     if mode and rest:
         modules = [transformer, type(rest[0])(transformer.get_embedding_dimension(), mode)]
+    if is_qx and rest:
+        modules = [*modules, *_dense_layers(transformer.auto_model)]
     return modules, options
+
+
+def _dense_layers(model: Any) -> Iterator[Any]:
+    """Those that the file holds for after pooling, as EmbeddingGemma's does."""
+    from sentence_transformers.base.modules import Dense
+
+    for name, (outputs, inputs) in sorted(getattr(model.config, AFTER_POOLING, {}).items()):
+        weight = model.hf_quantizer.origins.extras[name].to(model.dtype, copy=True)
+        yield Dense(inputs, outputs, bias=False, activation_function=None, init_weight=weight)

@@ -24,6 +24,7 @@ from quant_methods.checkpoint.settings import Settings, read_quantization
 from quant_methods.errors import CheckpointError
 from quant_methods.formats.methods import METHODS
 from qx.transformers.batches import collector_paused
+from qx.transformers.releases import require_release
 
 FILE_OPTIONS = (*HUB_OPTIONS, "subfolder")
 
@@ -50,12 +51,17 @@ class Source:
             return copy.deepcopy(read_config(self.location))
         if self.location.is_local:
             return copy.deepcopy(self.checkpoint.config)
-        return preview_checkpoint(self.location, self.gguf_file, mmproj_file=self.mmproj_file).config
+        config = preview_checkpoint(self.location, self.gguf_file, mmproj_file=self.mmproj_file).config
+        require_release(config, self.name)
+        return config
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
         with collector_paused():
-            return open_checkpoint(self.location, self.gguf_file, mmproj_file=self.mmproj_file)
+            checkpoint = open_checkpoint(self.location, self.gguf_file, mmproj_file=self.mmproj_file)
+        if checkpoint.from_gguf:
+            require_release(checkpoint.config, self.name)
+        return checkpoint
 
 
 def file_options(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from quant_methods.families import keys, parts
-from quant_methods.families.keys import Fixed, Key, Rule, SlidingLayers, Switch
+from quant_methods.families.keys import Fixed, Key, Required, Rule, SlidingLayers, Switch
+from quant_methods.families.names import AFTER_POOLING
 from quant_methods.families.rope import LocalRope, Rope
-from quant_methods.families.spec import Config, Entries, Family, File
+from quant_methods.families.spec import Config, Entries, Family, File, Keys, Tensor
 from quant_methods.families.transforms import PLUS_ONE
 
 GELU = Fixed("hidden_activation", "gelu_pytorch_tanh")
@@ -75,16 +76,38 @@ GEMMA3 = Family(
 )
 
 
+def _read_dense_layers(file: File, config: Config) -> Config:
+    shapes, inputs = {}, config["hidden_size"]
+    for name in filter(file.has_tensor, ("dense_2.weight", "dense_3.weight")):
+        shapes[name] = [file.shape(name)[0], inputs]
+        inputs = shapes[name][0]
+    for key, size in _write_dense_layers({AFTER_POOLING: shapes}).items():
+        Required(key, size).read(file, config)
+    return {AFTER_POOLING: shapes} if shapes else {}
+
+
+def _write_dense_layers(config: Config) -> Keys:
+    return {
+        name.replace(".weight", f"_feat_{side}"): size
+        for name, shape in config.get(AFTER_POOLING, {}).items()
+        for side, size in zip(("out", "in"), shape, strict=True)
+    }
+
+
 def _embedding_tensors(config: Config) -> Entries:
     norm = parts.norms(config, {"output_norm": "norm"}, via=PLUS_ONE)
-    return [*parts.encoder(config, _gemma3_layer, "embed_tokens"), *norm]
+    dense = [Tensor(name, name, tuple(shape), expands=True) for name, shape in config.get(AFTER_POOLING, {}).items()]
+    return [*parts.encoder(config, _gemma3_layer, "embed_tokens"), *norm, *dense]
 
 
 GEMMA_EMBEDDING = Family(
     "gemma-embedding",
     "gemma3_text",
     "Gemma3TextModel",
-    keys=[*GEMMA3.keys, keys.POOLING, keys.BIDIRECTIONAL, Fixed("use_bidirectional_attention", True)],
+    keys=[
+        *(*GEMMA3.keys, keys.POOLING, keys.BIDIRECTIONAL, Fixed("use_bidirectional_attention", True)),
+        Rule(_read_dense_layers, _write_dense_layers),
+    ],
     tensors=_embedding_tensors,
     if_config=lambda config: bool(config.get("use_bidirectional_attention")),
 )

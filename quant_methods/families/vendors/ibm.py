@@ -86,6 +86,7 @@ GRANITE_HYBRID = Family(
         Key(SHARED_WIDTH, "shared_intermediate_size", default=lambda c: c["intermediate_size"]),
     ],
     tensors=parts.Decoder(_hybrid_layer),
+    needs_transformers=keys.norms_mamba_groups,
     renames={"num_experts": "num_local_experts"},
 )
 
@@ -142,5 +143,6 @@ BAMBA = Family(
         *(Rule(_read_half_rope, Rope().write), Required(IS_ROTATED, True), keys.ATTENTION_BIAS, keys.MLP_BIAS),
     ],
     tensors=parts.Decoder(_bamba_layer, norm="model.final_layernorm"),
+    needs_transformers=keys.norms_mamba_groups,
     if_file=lambda file: not file.has_key("logit_scale"),  # every Granite has it
 )

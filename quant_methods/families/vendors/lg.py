@@ -25,7 +25,14 @@ def _exaone4_layer(config: Config, index: int) -> Entries:
     ]
 
 
-EXAONE = Family("exaone", "exaone", "LlamaForCausalLM", keys=EXAONE_KEYS, tensors=parts.Decoder(_exaone_layer))
+EXAONE = Family(
+    "exaone",
+    "exaone",
+    "LlamaForCausalLM",
+    keys=EXAONE_KEYS,
+    tensors=parts.Decoder(_exaone_layer),
+    needs_transformers=lambda config: "5.24",
+)
 EXAONE4 = Family(
     "exaone4", "exaone4", "Exaone4ForCausalLM", keys=[*EXAONE_KEYS, WINDOWS], tensors=parts.Decoder(_exaone4_layer)
 )

@@ -56,4 +56,5 @@ MAMBA2 = MAMBA.derive(
     keys=[*NO_ATTENTION, *keys.MAMBA2, keys.MAMBA_EXPANSION],
     tensors=_backbone(parts.mamba2),
     renames=MAMBA.renames | {"mamba_n_heads": "num_heads", "mamba_d_head": "head_dim", "mamba_n_groups": "n_groups"},
+    needs_transformers=keys.norms_mamba_groups,
 )

@@ -53,5 +53,6 @@ MINIMAX_M3 = Family(
     ],
     tensors=parts.Decoder(_layer, via=PLUS_ONE),
     renames={"num_experts": "num_local_experts"},
+    needs_transformers=lambda config: "5.26",
     simplified=keys.with_dense_count,
 )

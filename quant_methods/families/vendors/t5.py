@@ -106,7 +106,9 @@ T5 = Family(
         "rms_norm_eps": "layer_norm_epsilon",
     },
 )
-UMT5 = T5.derive("t5", "umt5", "UMT5ForConditionalGeneration", if_file=_is_umt5)
+UMT5 = T5.derive(
+    "t5", "umt5", "UMT5ForConditionalGeneration", if_file=_is_umt5, needs_transformers=lambda config: "5.24"
+)
 T5_ENCODER = T5.derive(
     "t5encoder",
     "t5",
