@@ -116,6 +116,7 @@ def install():
     for name in ASK_FOR_CUDA:
         import_module(f"vllm.model_executor.{name}").current_platform = Ampere()
     torch.ops._C.gptq_marlin_repack, torch.ops._C.marlin_gemm = marlin.repack, marlin_gemm
+    torch.ops._C.awq_marlin_repack = marlin.repack_awq
     marlin_utils.get_marlin_workspace = lambda device: None
     marlin_moe.fused_marlin_moe = fused_marlin_moe
     int_wna16._get_priority_backends = lambda: [int_wna16.WNA16MoEBackend.MARLIN]

@@ -36,6 +36,11 @@ def repack(words, size_k, size_n, bits):
     return words.reshape(size_k // 16, -1).clone()
 
 
+def repack_awq(words, size_k, size_n, bits):
+    codes = undo(unpacked(words, bits), INTERLEAVED[bits]).unflatten(0, (-1, 32 // bits))
+    return repack((codes << torch.arange(0, 32, bits)[:, None]).sum(1).int(), size_k, size_n, bits)
+
+
 def dense(words, scales, zeros, global_scale, kind, dtype, columns):
     """float32 [columns, outputs]. `kind` is "uint", "e4m3" or "e2m1"."""
     note(words, scales, zeros, global_scale)

@@ -138,7 +138,7 @@ def cases(engine, models, tmp_path_factory):
     found |= {
         "adapted": case(AWQ, "float16", adapter=adapter),
         "faulty": case(MOE, "float16", ON | {"FAULTY_RANK": "0"}),
-        "forced": case(AWQ, "float16", {"QX_KERNELS": "qx"}),
+        "forced": case(AWQ, "float16", {"QX_KERNELS": "qx"}, exact=True),
         "exact and rounded": case(AWQ, "bfloat16", exact=True),
         "exact": case(AWQ, "float16", exact=True),
         "misspelt": case(AWQ, environment={"QX_KERNELS": "marlin"}),
@@ -147,6 +147,7 @@ def cases(engine, models, tmp_path_factory):
     }
     if engine == "vllm":
         found |= {f"quantized {name}": case(models[name], environment=QUANTIZED) for name in WITH_ACTIVATIONS}
+        found |= {f"stock {name}": case(models[name], quantization=None) for name in ("ct-nvfp4", "modelopt-nvfp4")}
         found["stock AWQ"] = case(AWQ, "float16", quantization=None)
         found["gpt-oss"] = case(mxfp4_gpt_oss(tmp_path_factory.mktemp("gpt-oss"), **GPT_OSS)[0])
         found["tied"] = case(model_file("qwen2"), "float16")
@@ -213,7 +214,10 @@ class TestInVllm:
     @pytest.mark.parametrize("name", WITH_ACTIVATIONS)
     def test_quantized_activations_where_the_checkpoint_asks(self, name, cases, results):
         assert results[f"quantized {name}"]["log"].endswith(WITH_ACTIVATIONS[name])
-        assert_right(results[f"quantized {name}"], cases[f"quantized {name}"])
+        if "nvfp4" in name:  # 4-bit activations move these models too far from float32 to judge by that
+            assert distance(results[f"quantized {name}"]["scores"], results[f"stock {name}"]["scores"]) < 1e-3
+        else:
+            assert_right(results[f"quantized {name}"], cases[f"quantized {name}"])
 
     @pytest.mark.parametrize("name", ["tied", "traced"])
     def test_a_tied_head_and_torch_compile(self, name, cases, results):
