@@ -6,7 +6,7 @@ import math
 import reprlib
 import struct
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,18 @@ class StringArray:
             start = end + LENGTH.size
             end = start + LENGTH.unpack_from(data, end)[0]
             yield data[start:end].decode(errors="replace")
+
+    def find(self, texts: Iterable[str]) -> dict[int, str]:
+        """Where these texts are. It decodes nothing, which would take most of `qx inspect`'s time."""
+        wanted = {text.encode(): text for text in texts}
+        data, end, read_length = self.data, 0, LENGTH.unpack_from
+        found = {}
+        for index in range(self.count):
+            start = end + 8
+            end = start + read_length(data, end)[0]
+            if data[start:end] in wanted:
+                found[index] = wanted[data[start:end]]
+        return found
 
 
 class Metadata(Mapping[str, Any]):

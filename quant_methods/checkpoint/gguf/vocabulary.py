@@ -101,14 +101,17 @@ def read_array(metadata: Metadata, key: str) -> array:
 def read_tokens(metadata: Metadata) -> tuple[list[str], list[int]]:
     """Each token's text and TokenType. A known marker is a control token even where the file types it as text."""
     tokens = list(metadata.strings(TOKENS))
-    types: list[int] = [TokenType.NORMAL] * len(tokens)
-    if TOKEN_TYPES in metadata:
-        types = metadata.numbers(TOKEN_TYPES, len(tokens)).tolist()
+    types = _stated_types(metadata)
     markers = STOP_TOKENS.union(HARMONY_TOKENS, _fim_tokens(metadata, tuple(FIM_TOKENS)))
     for index, token in enumerate(tokens):
         if token in markers and types[index] not in (TokenType.UNKNOWN, TokenType.USER_DEFINED):
             types[index] = TokenType.CONTROL
     return tokens, types
+
+
+def _stated_types(metadata: Metadata) -> list[int]:
+    count = len(metadata.strings(TOKENS))
+    return metadata.numbers(TOKEN_TYPES, count).tolist() if TOKEN_TYPES in metadata else [TokenType.NORMAL] * count
 
 
 def token_id(metadata: Metadata, role: str, vocab_size: int) -> int | None:
@@ -126,9 +129,11 @@ def special_token_ids(metadata: Metadata, vocab_size: int) -> dict[str, Any]:
 
 def generation_config(metadata: Metadata, vocab_size: int) -> dict[str, Any]:
     """The special ids, every token that ends a text or a turn as an end of sequence, and the defaults of sampling."""
-    tokens, types = read_tokens(metadata) if TOKENS in metadata else ([], [])
+    found = metadata.strings(TOKENS).find(_stop_names(metadata)) if TOKENS in metadata else {}
+    named = {token: index for index, token in found.items() if index < vocab_size}
+    types = _stated_types(metadata) if TOKENS in metadata else []
     stated = [token_id(metadata, role, vocab_size) for role in STOP_ROLES]
-    stops = stop_ids(metadata, [stop for stop in stated if stop is not None], tokens[:vocab_size], types)
+    stops = _stops([stop for stop in stated if stop is not None], named, types)
     config = special_token_ids(metadata, vocab_size) | {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}
     if SUPPRESSED in metadata:
         suppressed = read_array(metadata, SUPPRESSED)
@@ -138,10 +143,18 @@ def generation_config(metadata: Metadata, vocab_size: int) -> dict[str, Any]:
 
 def stop_ids(metadata: Mapping[str, Any], stated: list[int], tokens: Sequence[str], types: Sequence[int]) -> list[int]:
     """The ids that a file states, then those that llama.cpp knows by name."""
+    names = _stop_names(metadata)
+    return _stops(stated, {token: index for index, token in enumerate(tokens) if token in names}, types)
+
+
+def _stop_names(metadata: Mapping[str, Any]) -> set[str]:
     names = {"</s>", *STOP_TOKENS, *_fim_tokens(metadata, ("fim_pad", "fim_rep", "fim_sep"))}
     if metadata.get(PRE_TOKENIZER) == "flint":
         names |= {"<|user|>", "<|observation|>"}
-    named = {token: index for index, token in enumerate(tokens) if token in names}
+    return names
+
+
+def _stops(stated: list[int], named: dict[str, int], types: Sequence[int]) -> list[int]:
     # llama.cpp stops at any </s>, but for Qwen and Gemma that is a tag of HTML.
     if "</s>" in named and types[named["</s>"]] != TokenType.CONTROL:
         del named["</s>"]
