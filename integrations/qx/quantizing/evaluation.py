@@ -27,12 +27,24 @@ POSITIONS = 32  # whose probabilities are compared at a time
 
 
 class Score(NamedTuple):
+    """What `evaluate` measured of one model.
+
+    Attributes:
+        model: its name.
+        size: the bytes of all its tensors.
+        bits: a weight, outside the embeddings and the head.
+        perplexity: on the text.
+        kl_divergence: the mean over tokens of KL(reference || model), in nats. None without a reference.
+        top_token_agreement: the share of positions at which both have the same likeliest token.
+        tokens: how many were scored.
+    """
+
     model: str
-    size: int  # bytes of all tensors
-    bits: float  # a weight, outside the embeddings and the head
+    size: int
+    bits: float
     perplexity: float
-    kl_divergence: float | None  # mean over tokens of KL(reference || model), in nats; None without a reference
-    top_token_agreement: float | None  # the share of positions at which both have the same likeliest token
+    kl_divergence: float | None
+    top_token_agreement: float | None
     tokens: int
 
 
