@@ -50,6 +50,7 @@ nav:
       - docs/troubleshooting.md
   - Tasks:
       - docs/cli.md
+      - docs/tools.md
       - docs/transformers.md
       - docs/tools.md
       - docs/gguf.md
@@ -61,6 +62,8 @@ nav:
       - docs/gpu.md
   - Reference:
       - docs/api.md
+      - docs/cli-reference.md
+      - docs/transformers-reference.md
       - docs/cli-reference.md
       - docs/transformers-reference.md
       - docs/formats.md
