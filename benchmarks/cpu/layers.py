@@ -15,15 +15,17 @@ from benchmarks.cpu.report import Row
 from quant_methods.kernels import ops
 from quant_methods.weights.layout import Part
 from quant_methods.weights.matrices import Dense, Grouped
+from quant_methods.weights.memory import zeros_on_huge_pages
+from quant_methods.weights.packed import PackedWeight
 from qx.transformers.modules import PackedLinear
 from tests.kernels.weights import E2M1, NORMAL_QUANTILES, random_weight
 
 SHAPE = (8192, 2048)
 STREAMED_BYTES = 400_000_000
 STREAMED = {
-    "4 bits (Q4_0)": (Grouped(*SHAPE, 4, 32, zero=8), 0.75),
-    "4 bits (GPTQ)": (Grouped(*SHAPE, 4, 128, zero=None), 0.75),
-    "8 bits (Q8_0)": (Grouped(*SHAPE, 8, 32, zero=128), 0.75),
+    "4 bits (Q4_0)": (Grouped(*SHAPE, 4, 32, zero=8), 0.85),
+    "4 bits (GPTQ)": (Grouped(*SHAPE, 4, 128, zero=None), 0.85),
+    "8 bits (Q8_0)": (Grouped(*SHAPE, 8, 32, zero=128), 0.85),
     "dense bfloat16": (Dense(*SHAPE, "bfloat16"), 0.75),
     "2 bits (GPTQ)": (Grouped(*SHAPE, 2, 32, zero=None), 0.6),
     "3 bits (GPTQ)": (Grouped(*SHAPE, 3, 128, zero=None), 0.6),
@@ -49,7 +51,8 @@ class Stream:
     def __init__(self, matrix: Grouped | Dense) -> None:
         weight = random_weight(Part(matrix))
         self.layout = weight.layout
-        self.copies = [weight.data.clone() for _ in range(STREAMED_BYTES // weight.layout.nbytes)]
+        count = STREAMED_BYTES // weight.layout.nbytes
+        self.copies = [PackedWeight.empty(weight.layout).data.copy_(weight.data) for _ in range(count)]
 
     def product(self, rows: int) -> Callable[[], object]:
         x = torch.randn(rows, SHAPE[1]).bfloat16()
@@ -69,9 +72,9 @@ def readers(threads: int) -> list[Callable[[], object]]:
     library = ctypes.CDLL(
         str(llama_cpp.cached("read_bandwidth.so", lambda out: subprocess.check_call([*command, "-o", out])))
     )
-    memory = torch.ones(STREAMED_BYTES, dtype=torch.uint8).numpy()
+    memory = zeros_on_huge_pages(STREAMED_BYTES).fill_(1).numpy()  # as the weights are
     lines = ctypes.c_int64(STREAMED_BYTES // 32)
-    return [lambda level=level: library.read_all(memory.ctypes, lines, threads, level) for level in (1, 2)]
+    return [lambda level=level: library.read_all(memory.ctypes, lines, threads, level) for level in (0, 1, 2)]
 
 
 def layers(threads: int, rounds: int) -> Iterator[Row]:

@@ -3,7 +3,7 @@
 
 typedef uint32_t Line __attribute__((vector_size(32), aligned(4)));
 
-// Which cache is best to prefetch into depends on the CPU.
+// Which cache is best to prefetch into, if any, depends on the CPU.
 uint32_t read_all(const Line* lines, int64_t count, int threads, int cache_level) {
   uint32_t total = 0;
 #pragma omp parallel num_threads(threads) reduction(+ : total)

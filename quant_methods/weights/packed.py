@@ -13,6 +13,7 @@ from torch import Tensor
 from quant_methods.weights import cuts
 from quant_methods.weights.layout import ALIGNMENT, MAX_CACHED, Layout, Part
 from quant_methods.weights.matrices import Dense, Field, Grouped, Matrix, ceil_div, require, round_up
+from quant_methods.weights.memory import suits_huge_pages, zeros_on_huge_pages
 from quant_methods.weights.packing import pack, unpack
 
 Fields = dict[str, Tensor]
@@ -177,6 +178,8 @@ class PackedWeight:
 def _allocate(make: Callable[..., Tensor], nbytes: int, device: torch.device | str) -> Tensor:
     # Weights outlive the inference mode that a caller may load them in.
     with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+        if suits_huge_pages(nbytes, device):
+            return zeros_on_huge_pages(nbytes)
         return make(nbytes, dtype=torch.uint8, device=device)
 
 

@@ -142,6 +142,20 @@ def test_products_of_one_input_are_one_step_and_read_live_weights(rows, threads,
     torch.testing.assert_close(replay(later), function(later), rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+def test_an_adapters_scale_sum_and_cast_are_part_of_its_product(rows, isa):
+    weight, down, up = random_weight(kinds(96, 256)["affine4"]), torch.randn(8, 256), torch.randn(96, 8)
+
+    def function(x):
+        base = ops.linear(x, weight.data, weight.layout)
+        return (base + functional.linear(functional.linear(x.float(), down), up) * 0.3).to(x.dtype).neg()
+
+    program, replay = record(function, [torch.randn(rows, 256).bfloat16()], [down, up, weight.data])
+    assert kinds_of(program) == [Kind.PRODUCTS] * 2 + [Kind.MAP] * (2 if rows == 1 else 4)
+    later = torch.randn(rows, 256).bfloat16()
+    torch.testing.assert_close(replay(later), function(later))
+
+
 def test_a_state_is_updated_where_it_lies():
     def function(query, key, value, decay, rate):
         copy = state.clone()

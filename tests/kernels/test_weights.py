@@ -1,6 +1,9 @@
+import mmap
 import pickle
 import random
+import sys
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from quant_methods.kernels import reference
 from quant_methods.weights import cuts
 from quant_methods.weights.layout import Layout, Part
 from quant_methods.weights.matrices import Grouped
+from quant_methods.weights.memory import zeros_on_huge_pages
 from quant_methods.weights.packed import PackedWeight
 from tests.corpus import relative_error
 from tests.kernels.weights import kinds, random_fields, random_weight
@@ -75,3 +79,20 @@ def test_a_field_that_does_not_fit_is_refused():
         weight.write({"scales": torch.ones(40, 2)})
     with pytest.raises(ValueError, match="at row 8 does not fit codes"):
         weight.write({"codes": torch.ones(32, 64, dtype=torch.uint8)}, 8)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="huge pages on request are Linux's")
+def test_a_weight_among_others_gives_its_pages_back_and_leaves_theirs():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    sizes = [(1 << 17) + 1, 20 << 20, 1 << 17, 30 << 20, 30 << 20, 40 << 20]
+    tensors = [zeros_on_huge_pages(size) for size in sizes]
+    assert not any(tensor.numpy().any() for tensor in tensors)
+    for index, tensor in enumerate(tensors):
+        tensor.fill_(index + 1)
+    view, before = tensors.pop(1)[5:], resident()
+    assert view[-1] == 2
+    del view
+    assert before - resident() > 19 << 20
+    assert [(int(tensor.min()), int(tensor.max())) for tensor in tensors] == [(it, it) for it in (1, 3, 4, 5, 6)]

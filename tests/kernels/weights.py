@@ -27,6 +27,7 @@ def kinds(rows=72, columns=512):
         "one-group": Grouped(rows, columns - 3, 8, columns - 3, "float32", zero=128),
         "minimum": Grouped(rows, columns, 5, 32, has_minimum=True),
         "subminimum": Grouped(rows, columns, 4, 32, has_minimum=True, **k_quant),
+        "subminimum5": Grouped(rows, columns - 40, 5, 32, has_minimum=True, **k_quant),
         "narrow-subscales": Grouped(rows, columns, 2, 16, has_minimum=True, scale_span=16, subscale_bits=4),
         "ternary": Grouped(rows, columns, 2, 256, zero=1, ternary=True),
         "ragged": Grouped(rows, columns - 7, 3, 0, zero=None, ragged_groups=9),

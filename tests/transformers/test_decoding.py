@@ -83,7 +83,8 @@ def test_a_cache_outgrows_its_room(model):
 )
 def test_other_architectures_are_replayed(model_type, config, tmp_path):
     tiny_dense(tmp_path, model_type, **config)
-    model = load(tmp_path, torch.float16, QxConfig(**ROUND))
+    attention = "eager" if model_type == "gemma2" else "sdpa"
+    model = load(tmp_path, torch.float16, QxConfig(**ROUND), attn_implementation=attention)
     check_same(model)
     with counting_runs() as runs:
         generated(model)
@@ -164,14 +165,35 @@ def test_replay_resumes_after_a_hook_and_after_inner_outputs(model):
     assert check_same(model)[-1] == model.config.num_hidden_layers
 
 
-def test_a_changed_expert_takes_effect():
+@pytest.mark.parametrize("change", ["weight", "module"])
+def test_a_change_to_experts_between_two_tokens_takes_effect(change):
     model = load(MOE, torch.bfloat16)
-    before = generated(model)
+    cache = DynamicCache(config=model.config)
+    step(model, cache, IDS[:, :5]), step(model, cache, IDS[:, 5:6])
+    unchanged, twin = step(model, copy.deepcopy(cache), IDS[:, 6:7]), copy.deepcopy(cache)
     for expert in model.model.layers[0].mlp.experts.children():
-        if hasattr(expert, "down_proj"):
+        if hasattr(expert, "down_proj") and change == "weight":
             expert.down_proj.weight.data.mul_(8)
-    check_same(model)
-    assert relative_error(generated(model)[1], before[1]) > 0.05
+        elif hasattr(expert, "down_proj"):
+            expert.down_proj = torch.nn.Sequential(expert.down_proj, torch.nn.Softplus())
+    found = step(model, cache, IDS[:, 6:7])
+    with own_code():
+        assert relative_error(found, step(model, twin, IDS[:, 6:7])) < 0.01 < relative_error(found, unchanged) / 3
+
+
+def test_a_wrapper_around_a_layer_keeps_what_it_is_given(model):
+    class Keeper(torch.nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.layer, self.kept = layer, []
+
+        def forward(self, x, **kwargs):
+            self.kept.append((x.detach(), x.clone()))
+            return self.layer(x, **kwargs)
+
+    keeper = model.model.layers[1] = Keeper(model.model.layers[1])
+    generated(model)
+    assert len(keeper.kept) == STEPS and all(torch.equal(*pair) for pair in keeper.kept)
 
 
 def test_adapters_are_replayed_and_can_be_switched(model):

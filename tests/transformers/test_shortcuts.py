@@ -10,7 +10,8 @@ import transformers
 from accelerate import cpu_offload
 from packaging.version import Version
 from peft import LoraConfig, get_peft_model
-from transformers import StaticCache
+from transformers import AttentionInterface, StaticCache
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from quant_methods.kernels import ops
@@ -19,8 +20,14 @@ from qx import QxConfig
 from tests.corpus import relative_error
 from tests.transformers.helpers import GPTQ, IDS, ROUND, load, logits, tiny_dense
 
-KERNELS = ("normalize", "rotate", "attention", "feed_forward")
-HAS_ROTARY_HANDLES = Version(transformers.__version__) >= Version("5.27")
+KERNELS = ("normalize", "rotate", "attention", "feed_forward", "convolve", "recur")
+NARROW_HEADS = {
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+HAS_HANDLES = Version(transformers.__version__) >= Version("5.27")
 
 
 @pytest.fixture
@@ -47,7 +54,7 @@ def test_a_llama_takes_every_shortcut(calls):
     assert relative_error(logits(model), logits(load(GPTQ))) < 0.02
     count = model.config.num_hidden_layers
     assert (calls["normalize"], calls["attention"], calls["feed_forward"]) == (2 * count + 1, count, count)
-    assert calls["rotate"] == 2 * count or not HAS_ROTARY_HANDLES
+    assert calls["rotate"] == 2 * count or not HAS_HANDLES
 
 
 # Each differs from Llama in a norm, a rotation, an activation, a bias or its attention.
@@ -75,6 +82,44 @@ def test_other_architectures_keep_their_own_arithmetic(model_type, config, tmp_p
     dense.save_pretrained(tmp_path)
     fast, plain = (load(tmp_path, dtype, QxConfig(**ROUND)) for dtype in (torch.float16, torch.float32))
     assert relative_error(logits(fast), logits(plain)) < 0.005
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "kernels"),
+    [
+        ("gemma2", {"head_dim": 16}, {"normalize", "feed_forward"}),
+        ("olmo2", {}, {"normalize", "feed_forward", "attention"}),
+        (
+            "lfm2",
+            {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+            {"feed_forward", "convolve"},
+        ),
+        (
+            "qwen3_5_text",
+            {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"], **NARROW_HEADS},
+            {"normalize", "convolve", "recur"},
+        ),
+        ("mamba2", {"num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 16}, {"convolve", "recur"}),
+    ],
+)
+def test_code_that_is_written_otherwise_qualifies_by_trial(model_type, config, kernels, calls, tmp_path, monkeypatch):
+    monkeypatch.setattr(ops, "ALWAYS_EXACT", True)
+    tiny_dense(tmp_path, model_type, **config)
+    fast, plain = (load(tmp_path, dtype, QxConfig(**ROUND)) for dtype in (torch.float16, torch.float32))
+    logits(fast)  # which runs the trials
+    calls.clear()
+    assert relative_error(logits(fast), logits(plain)) < 0.005
+    assert {name for name, count in calls.items() if count} >= (
+        kernels if HAS_HANDLES else kernels - {"convolve", "recur"}
+    )
+
+
+def test_a_models_config_and_other_models_keep_their_sdpa():
+    model = load(GPTQ, torch.float16)
+    assert model.config._attn_implementation == "sdpa" and AttentionInterface()["sdpa"] is sdpa_attention_forward
+    model.set_attn_implementation("eager")
+    with torch.no_grad():
+        assert model(IDS, output_attentions=True).attentions[0].shape[-2:] == (8, 8)
 
 
 @pytest.mark.parametrize("patched", [LlamaMLP, LlamaRMSNorm])

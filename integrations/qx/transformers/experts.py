@@ -17,7 +17,7 @@ from transformers.integrations import moe
 from quant_methods.kernels import ops
 from quant_methods.weights.packed import PackedWeight
 from qx.transformers.listed_experts import ListedExperts
-from qx.transformers.modules import bare_linear, is_intercepted, only_multiplies
+from qx.transformers.modules import Assignments, bare_linear, is_intercepted, only_multiplies
 
 ACTIVATIONS: dict[object, str] = {
     nn.SiLU: "silu",
@@ -48,6 +48,10 @@ class Stack(NamedTuple):
 
 class Expert(nn.Module):
     """Its last child is the down projection. The outputs of those before it are what the gate takes."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        Assignments.count += 1
+        super().__setattr__(name, value)
 
 
 class SplitExperts(nn.Module):

@@ -23,6 +23,12 @@ from qx.transformers.dtypes import DtypeSource
 from qx.transformers.view import WeightView
 
 
+class Assignments:
+    """Counts those to the attributes of packed modules and experts, which are too many to look at for each token."""
+
+    count = 0
+
+
 class PackedModule(nn.Module):
     """Holds the frozen uint8 parameter `packed`, which `layout` describes, in place of `weight`."""
 
@@ -92,6 +98,7 @@ class PackedModule(nn.Module):
         return nn.Module.requires_grad_(self, requires_grad)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        Assignments.count += 1
         if name != "weight":
             super().__setattr__(name, value)
         elif isinstance(value, WeightView) and value.is_packed:  # tying

@@ -202,9 +202,10 @@ template <class V, class Bits> class Rounder {
           lift = smaller(lift, shift);
         }
       }
-      const V error = sum_rr + stretch * (stretch * sum_qq - 2 * sum_qr) +
-                      lift * (lift * total + 2 * (stretch * sum_q - sum_r));
-      best.consider({tried.scale * (1 + stretch), tried.minimum - lift * tried.scale}, error * tried.scale * tried.scale);
+      const V error =
+          sum_rr + stretch * (stretch * sum_qq - 2 * sum_qr) + lift * (lift * total + 2 * (stretch * sum_q - sum_r));
+      best.consider({tried.scale * (1 + stretch), tried.minimum - lift * tried.scale},
+                    error * tried.scale * tried.scale);
     }
     return best.grid;
   }
@@ -255,7 +256,8 @@ template <class V, class Bits> class Rounder {
     }
     if (format_.has_power_scale) return best.grid;
     const Grid centre = best.grid;
-    const Grid step = has_two_levels() ? unit_ : Grid{centre.scale * (0.06f * outer_gap_ / highest_), centre.scale * 0.06f};
+    const Grid step =
+        has_two_levels() ? unit_ : Grid{centre.scale * (0.06f * outer_gap_ / highest_), centre.scale * 0.06f};
     for (int wider = -1; wider <= 1; ++wider) {
       for (int lower = -format_.has_minimum; lower <= format_.has_minimum; ++lower) {
         if (!wider && !lower) continue;
@@ -318,9 +320,11 @@ template <class V, class Bits> class Rounder {
   }
 
   INLINE void store_grid(int start, const Grid& grid) const {
-    const Grid unit = has_two_levels() ? unit_ : grid, counts = has_two_levels() ? multiples(grid) : Grid{all(1), all(1)};
+    const Grid unit = has_two_levels() ? unit_ : grid,
+               counts = has_two_levels() ? multiples(grid) : Grid{all(1), all(1)};
     for (int lane = 0; lane < lanes_; ++lane) {
-      const float fields[GRID_FIELDS] = {unit.scale[lane], unit.minimum[lane], counts.scale[lane], counts.minimum[lane]};
+      const float fields[GRID_FIELDS] = {unit.scale[lane], unit.minimum[lane], counts.scale[lane],
+                                         counts.minimum[lane]};
       std::memcpy(grid_fields(lane, start), fields, sizeof fields);
     }
   }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from transformers import Cache
+from transformers import DynamicCache
 
 from quant_methods.kernels.cpu.replay.steps import NotRecordable
 
@@ -57,8 +57,8 @@ def flatten(value: Any, tensors: list[Any]) -> Hashable:
         return Tensor
     if kind is tuple or kind is list:
         return tuple([flatten(item, tensors) for item in value])
-    if isinstance(value, Cache):
-        return Cache
-    if isinstance(value, Mapping):
-        return (*value, *[flatten(item, tensors) for item in value.values()])
+    if kind is DynamicCache:
+        return kind
+    if kind is dict or isinstance(value, Mapping):
+        return (*value, *[item if type(item) in CONSTANTS else flatten(item, tensors) for item in value.values()])
     raise NotRecordable(f"it takes or gives a {kind.__name__}")

@@ -16,7 +16,7 @@ FULL = (cache_utils.DynamicLayer, cache_utils.LinearAttentionAndFullAttentionLay
 SLIDING = (cache_utils.DynamicSlidingWindowLayer,)
 RECURRENT = (cache_utils.LinearAttentionLayer, cache_utils.LinearAttentionAndFullAttentionLayer)
 CLASSES = {DynamicCache, *FULL, *SLIDING, *RECURRENT}
-ROOM = "_qx_room"  # on a view: how many positions behind it are its own
+ROOM = "_qx_room"  # on a view: how many positions behind it are its own, as long as it has that address
 LEAST_ROOM = 64
 
 
@@ -70,15 +70,15 @@ def can_append(layer: Any) -> bool:
 def extended(past: Tensor) -> Tensor:
     """The same positions and one more, which is yet to be written."""
     batch, heads, length, width = past.shape
-    room = vars(past).pop(ROOM, 0)
-    if room:
+    room, address = vars(past).pop(ROOM, (0, 0))
+    if room and address == past.data_ptr():
         longer = past.as_strided((batch, heads, length + 1, width), past.stride())
     else:
         room = max(LEAST_ROOM, length // 12)
         buffer = past.new_zeros(batch, heads, length + room, width)
         buffer[:, :, :length] = past
         longer = buffer[:, :, : length + 1]
-    vars(longer)[ROOM] = room - 1
+    vars(longer)[ROOM] = room - 1, longer.data_ptr()
     return longer
 
 
@@ -94,5 +94,5 @@ def _latest(past: Tensor, count: int) -> Tensor:
     if past.shape[2] <= count:
         return past
     kept = past[:, :, -count:]
-    vars(kept)[ROOM] = vars(past).pop(ROOM)
+    vars(kept)[ROOM] = vars(past).pop(ROOM)[0], kept.data_ptr()
     return kept

@@ -54,7 +54,9 @@ def _note(trace: Trace, module: Any, experts: list[list[Any]], x: Tensor, ids: T
 
 def _product(trace: Trace, x: Tensor, ids: Tensor, experts: list[list[Any]], activation: str | None) -> Tensor:
     with trace.paused():
-        weights = [(plan_of(layer.layout.key), layer._parameters["packed"]) for expert in experts for layer in expert]
+        weights = [
+            (plan_of(layer.layout.key), layer._parameters["packed"].data) for expert in experts for layer in expert
+        ]
         out = x.new_zeros(len(ids), sum(layer.layout.out_features for layer in experts[0]))
         exact = experts[0][0].exact or ops.ALWAYS_EXACT
         return trace.add(add_routed_product, out, x, ids, weights, len(experts[0]), exact, activation)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,8 +18,12 @@ from qx.transformers.shortcuts.attention import RoutedConfig
 from qx.transformers.shortcuts.functions import handles_of
 from qx.transformers.stock_code import holds_stock_code, is_stock, is_stock_value, namespaces_of, own_namespace
 
-BOOKKEEPING = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+# A module's tables of hooks, which are looked at whenever torch has registered another.
+BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+CONTAINERS = (nn.ModuleDict, nn.ParameterDict)
 CAPTURING = "transformers.utils.output_capturing"  # its hooks do nothing unless a call asks for inner outputs
+
+logger = logging.getLogger("transformers.qx.replay")
 
 
 class LayerGuard:
@@ -31,9 +36,9 @@ class LayerGuard:
         held = [each for module in self.modules for each in _held_by(module)]
         self.tensors = [each for each in held if isinstance(each, Tensor)]
         self.has_own_code = any(map(_has_own_code, self.modules))
-        self.watch = Watch(held)
-        # Thousands of experts would take milliseconds, so they are looked at for each prompt and not for each token.
-        self.experts_watch = Watch(self._held_by_experts())
+        self.watch = Watch(held, BOOKKEEPING)
+        # Thousands of experts would take milliseconds, so they are looked at only for a prompt or after an assignment.
+        self.experts_watch = Watch(self._held_by_experts(), BOOKKEEPING)
 
     def _collect(self, module: Any) -> None:
         if type(module) is Expert:
@@ -41,7 +46,8 @@ class LayerGuard:
             return
         self.modules.append(module)
         for child in (*module._modules.values(), *handles_of(module)):
-            if child is not None:
+            # PEFT gives every layer several empty containers, which it fills only along with others.
+            if child is not None and (type(child) not in CONTAINERS or len(child)):
                 self._collect(child)
 
     def _held_by_experts(self) -> Iterator[Any]:
@@ -109,6 +115,8 @@ class CodeGuard:
             self.obstacle = "an attention function is not transformers' own"
         elif any(asks_for_inner_outputs(each) for each in settings):
             self.obstacle = "the config asks for inner outputs"
+        if self.obstacle is not None:
+            logger.debug("decoding is not replayed: %s", self.obstacle)
 
 
 def _configs_of(module: nn.Module) -> Iterator[PreTrainedConfig]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import os
 import threading
 from collections.abc import Hashable
@@ -25,9 +24,10 @@ from qx.transformers.batches import collector_paused
 from qx.transformers.decoding import caches
 from qx.transformers.decoding.arguments import flatten, settled
 from qx.transformers.decoding.experts import Experts
-from qx.transformers.decoding.guards import CodeGuard, LayerGuard, asks_for_inner_outputs
+from qx.transformers.decoding.guards import CodeGuard, LayerGuard, asks_for_inner_outputs, logger
 from qx.transformers.decoding.recording import Mismatch, Recorder, Recording
 from qx.transformers.experts import SplitExperts
+from qx.transformers.modules import Assignments
 from qx.transformers.shortcuts.base import HALVES, Shortcut
 
 IS_ENABLED = os.environ.get("QX_REPLAY", "1").lower() not in ("0", "false", "no", "off")
@@ -35,8 +35,6 @@ CACHE_NAMES = {"cache", "past_key_values", "cache_params"}
 MOST_ROWS = 64  # with more, Python's share of a step is nothing
 MOST_TRIES = 4  # to record a layer, for each prompt
 MOST_RECORDINGS = 8  # of a layer, for different batch sizes and masks
-
-logger = logging.getLogger("transformers.qx.replay")
 
 
 class _Current(threading.local):
@@ -61,6 +59,7 @@ class Replay:
         self.layers = layers
         self.states = {layer: LayerState(layer) for layer in layers}
         self.code = CodeGuard(owner, [state.guard for state in self.states.values()])
+        self.assignments = Assignments.count
         self.hook_count = -1
         self.has_hooks = False
         self.queue = Queue()
@@ -68,10 +67,12 @@ class Replay:
         self.token = 0
 
     def refresh(self, owner: nn.Module, is_new_prompt: bool) -> None:
+        checks_experts = is_new_prompt or self.assignments != Assignments.count
+        self.assignments = Assignments.count
         changed = [
             layer
             for layer, state in self.states.items()
-            if not state.guard.watch.is_unchanged() or (is_new_prompt and not state.guard.experts_watch.is_unchanged())
+            if not state.guard.watch.is_unchanged() or (checks_experts and not state.guard.experts_watch.is_unchanged())
         ]
         if not self.code.watch.is_unchanged():
             changed = self.layers
@@ -176,7 +177,7 @@ class Stack(Shortcut):
         layers = layers_of(owner)
         if self.replay is not None and self.replay.layers != layers:
             self.replay = None
-        if self.replay is None and is_step and getattr(owner, "dtype", None) in HALVES:
+        if self.replay is None and is_step and layers and getattr(owner, "dtype", None) in HALVES:
             with collector_paused():
                 self.replay = Replay(owner, layers)
         if self.replay is None:
@@ -201,11 +202,11 @@ def _is_one_token(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return not (is_watched or torch.is_autocast_enabled("cpu") or asks_for_inner_outputs(kwargs))
 
 
-def layers_of(module: nn.Module) -> list[nn.Module]:
-    lists = [child for child in module._modules.values() if type(child) is nn.ModuleList]
-    return [
-        layer for each in lists for layer in each._modules.values() if isinstance(layer, GradientCheckpointingLayer)
-    ]
+def layers_of(module: nn.Module) -> list[Any]:
+    """A list with a user's wrapper in it does not count: that might keep a tensor which the next token overwrites."""
+    lists = [child._modules.values() for child in module._modules.values() if type(child) is nn.ModuleList]
+    stacks = [each for each in lists if all(isinstance(layer, GradientCheckpointingLayer) for layer in each)]
+    return [layer for stack in stacks for layer in stack]
 
 
 @cache

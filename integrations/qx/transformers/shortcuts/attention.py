@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -57,7 +57,8 @@ class RoutedConfig:
 
 def attach(module: Any) -> None:
     config = vars(module).get("config")
-    if config is None or "is_causal" not in vars(module) or isinstance(config, RoutedConfig):
+    is_attention = "is_causal" in vars(module) and not isinstance(module, PreTrainedModel)
+    if not is_attention or not isinstance(config, PreTrainedConfig):
         return
     constants = _constants_of(module.__class__)
     if "'sdpa'" not in constants:  # it would compare the name

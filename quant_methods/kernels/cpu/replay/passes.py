@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from math import prod
 
+import torch
+
 from quant_methods.kernels.cpu.replay.products import EITHER
-from quant_methods.kernels.cpu.replay.steps import FUNCTIONS, Buffer, Kind, Step, View
+from quant_methods.kernels.cpu.replay.steps import FLOATS, FUNCTIONS, Buffer, Kind, Step, View
 
 ALIGNMENT = 64
 
 
 def is_intermediate(buffer: Buffer) -> bool:
     return buffer.slot is None and buffer.fixed is None
+
+
+def optimize(steps: list[Step]) -> list[Step]:
+    for rewrite in drop_unused, update_states_in_place, fold_into_products, merge_products:
+        steps = rewrite(steps)
+    return steps
 
 
 def drop_unused(steps: list[Step]) -> list[Step]:
@@ -25,6 +33,41 @@ def drop_unused(steps: list[Step]) -> list[Step]:
     return kept[::-1]
 
 
+def fold_into_products(steps: list[Step]) -> list[Step]:
+    """A float32 product takes over the scaling, the sum and the cast that follow it, as they do an adapter's."""
+    uses = Counter(buffer for step in steps for buffer in step.buffers)
+    folded: list[Step] = []
+    for step in steps:
+        product = folded[-1] if folded and folded[-1].kind is Kind.PRODUCTS else None
+        if product is None or step.kind is not Kind.MAP or not _fold(product, step, uses):
+            folded.append(step)
+    return folded
+
+
+def _fold(product: Step, step: Step, uses: Counter[Buffer]) -> bool:
+    out, bias = product.operands[0], product.operands[2]
+    result, *inputs = step.operands
+    assert isinstance(out, View) and isinstance(result, View)
+    if out.dtype is not torch.float32 or not is_intermediate(out.buffer) or uses[out.buffer] != 2:
+        return False
+    whole = out.reshaped(prod(out.shape))
+    views = [each for each in step.operands if isinstance(each, View)]
+    are_alike = all(view.dtype in FLOATS and view.shape == whole.shape and view.is_contiguous for view in views)
+    # Written in place, the result might be an input of the product.
+    if whole not in inputs or not are_alike or result.buffer.writes > 1:
+        return False
+    inputs.remove(whole)
+    function = FUNCTIONS[int(step.numbers[0])]
+    if function == "multiply" and isinstance(inputs[0], float) and bias is None:
+        product.numbers[2] *= inputs[0]
+    elif function == "add" and isinstance(inputs[0], View) and bias is None and out.shape[0] == 1:
+        product.operands[2] = inputs[0]
+    elif function != "copy":
+        return False
+    product.operands[0] = result.reshaped(*out.shape)
+    return True
+
+
 def merge_products(steps: list[Step]) -> list[Step]:
     """Each product joins the first one that starts after its inputs are ready, so that Q, K and V are one job."""
     merged: list[Step] = []
@@ -34,6 +77,8 @@ def merge_products(steps: list[Step]) -> list[Step]:
         position = len(merged)
         if step.kind is Kind.PRODUCTS:
             ready = max(last_write.get(buffer, -1) for buffer in step.buffers)
+            if not all(map(is_intermediate, step.written)):  # an earlier step may still read a state
+                ready = position
             position = next((at for at in products if at > ready and _can_share(merged[at], step)), position)
         last_write.update(dict.fromkeys(step.written, position))
         if position == len(merged):
@@ -44,7 +89,7 @@ def merge_products(steps: list[Step]) -> list[Step]:
         group.operands += step.operands
         group.weights += step.weights
         group.numbers[0] = max(group.numbers[0], step.numbers[0])
-        group.numbers.append(step.numbers[1])
+        group.numbers += step.numbers[1:]
     return merged
 
 

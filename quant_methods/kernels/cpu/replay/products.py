@@ -41,7 +41,7 @@ def _add_product(
         raise NotNative
     bias = None if bias is None else steps.contiguous(bias)
     operands = [steps.rows(out), steps.rows(x), bias, None if gates is None else steps.rows(gates)]
-    steps.add(Step(Kind.PRODUCTS, list(operands), [exact, activation], [(plan, data)]))
+    steps.add(Step(Kind.PRODUCTS, list(operands), [exact, activation, 1.0], [(plan, data)]))
     return out
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import groupby
+from itertools import groupby, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +33,7 @@ class Program:
 
     def __init__(self, steps: list[Step], slots: list[Slot | None]) -> None:
         """`slots` has None for the scratch memory, and for inputs that no step uses."""
-        steps = passes.merge_products(passes.update_states_in_place(passes.drop_unused(steps)))
+        steps = passes.optimize(steps)
         self.scratch_bytes = passes.place_intermediates(steps)
         self.steps = steps  # they hold the tensors that the interpreter has the addresses of
         self.slots = slots
@@ -49,7 +49,7 @@ class Program:
 
     def bind(self, tensors: list[Any]) -> bool:
         """Whether the tensors fit the slots. If so, the next run is on them."""
-        return all(_native.bind(native, tensors) for native in self._natives)
+        return all(map(_native.bind, self._natives, repeat(tensors)))
 
     def run_in_torch(self, step: Step, tensors: list[Any]) -> None:
         assert step.call is not None

@@ -36,7 +36,7 @@ class Kind(IntEnum):
 
     MAP = 0  # out, inputs...; the function
     REDUCE = 1  # out, x; whether it takes the maximum, a factor
-    PRODUCTS = 2  # out, x, bias and gates for each weight; exact, and each weight's activation
+    PRODUCTS = 2  # out, x, bias and gates for each weight; exact, and each weight's activation and scale
     ROUTED = 3  # out, x, expert ids; exact, the activation of x's first half, the weights an expert
     MIX = 4  # out, rows, shares
     NORM = 5  # out, x, weight; epsilon, offset

@@ -21,7 +21,8 @@ template <int WIDTH, Meaning M = INTEGER> struct Planes {
     const uint8_t* words = codes + chunk * CHUNK_BYTES + 4 * lane;
     UNROLL for (int quad = 0; quad < 8; quad++) {
       quads[quad] = U32{};
-      UNROLL for (int width = 8; width; width /= 2) {
+      UNROLL for (int plane = 0; plane < 4; plane++) {  // GCC does not always unroll a loop that halves
+        const int width = 8 >> plane;
         if (!(WIDTH & width)) continue;
         const int low = WIDTH & -2 * width, shift = quad / width * width - low;
         const U32 word = load<U32>(words + (low + quad % width) * WORD_ROW);
@@ -132,7 +133,9 @@ template <int WIDTH, int HIGH, bool SIGNED = true> struct Grid {
   }
 };
 
-template <class T> struct Tag { using Type = T; };
+template <class T> struct Tag {
+  using Type = T;
+};
 
 // Calls use(Tag<the part's codec>).
 template <class Use> INLINE auto with_codec(const Part& part, Use use) {

@@ -29,7 +29,7 @@ INLINE void prefetch_ahead(const uint8_t* strip, int64_t stride, int64_t offset,
     return;
   }
 #endif
-  prefetch(ahead(PREFETCH_BYTES), bytes);
+  prefetch(ahead(LANES == 8 ? PREFETCH_BYTES / 4 : PREFETCH_BYTES), bytes);  // Zen 3 does best at 1 KB
 }
 
 // Moves the e4m3 value in the top byte of each 16 bits to where it reads as a float16 256 times too small.

@@ -37,15 +37,16 @@ enum Codec {
 #define QX_SECTIONS(X)                                                                                             \
   X(codes)                                                                                                         \
   X(high_codes)                                                                                                    \
-  X(signs) X(scales) X(subscales) X(zeros) X(minimums) X(subminimums) X(groups) X(tiles) X(values) X(input_scales) \
-      X(pairs) X(angles) X(mix) X(order) X(output_scales)
-#define QX_INTEGERS(X)                                                                                         \
-  X(codec)                                                                                                     \
-  X(rows)                                                                                                      \
-  X(columns) X(in_start) X(in_features) X(out_start) X(out_features) X(first_output) X(dtype) X(group_size)    \
-      X(group_count) X(span_shift) X(subscale_bits) X(zero_bits) X(half_bits) X(step) X(input_scale_dtype)     \
-          X(rotation_rounds) X(rotation_span) X(angle_dtype) X(input_hadamard) X(mix_order) X(output_hadamard) \
-              X(output_scale_dtype)
+  X(signs)                                                                                                         \
+  X(scales) X(subscales) X(zeros) X(minimums) X(subminimums) X(groups) X(tiles) X(values) X(input_scales) X(pairs) \
+      X(angles) X(mix) X(order) X(output_scales)
+#define QX_INTEGERS(X)                                                                                          \
+  X(codec)                                                                                                      \
+  X(rows)                                                                                                       \
+  X(columns)                                                                                                    \
+  X(in_start) X(in_features) X(out_start) X(out_features) X(first_output) X(dtype) X(group_size) X(group_count) \
+      X(span_shift) X(subscale_bits) X(zero_bits) X(half_bits) X(step) X(input_scale_dtype) X(rotation_rounds)  \
+          X(rotation_span) X(angle_dtype) X(input_hadamard) X(mix_order) X(output_hadamard) X(output_scale_dtype)
 #define QX_FLOATS(X) X(zero) X(subscale_step) X(subscale_base) X(table_unit) X(table_error)
 
 struct Section {
@@ -79,7 +80,8 @@ struct Weight {
   }
 };
 
-// out[:, first_output : first_output + out_features] = (x * activation(gates)) @ weight.T + bias. Strides count values.
+// out[:, first_output : first_output + out_features] = (x * activation(gates)) @ weight.T * scale + bias.
+// Strides count values.
 struct Product {
   Weight weight;
   const uint8_t* x;
@@ -89,6 +91,7 @@ struct Product {
   const uint8_t* bias = nullptr;   // of the whole layer
   const uint8_t* gates = nullptr;  // laid out like x
   int activation = SILU;
+  float scale = 1;
   int out_dtype = -1, bias_dtype = -1;  // if they are not those of the options
 };
 
@@ -146,10 +149,11 @@ struct View {
 };
 
 // In the order of FUNCTIONS in replay/steps.py.
-#define QX_FUNCTIONS(X)                                                                                           \
-  X(COPY)                                                                                                         \
-  X(ADD) X(SUBTRACT) X(MULTIPLY) X(DIVIDE) X(MAXIMUM) X(MINIMUM) X(EQUAL) X(LESS) X(WHERE) X(POWER) X(EXP) X(LOG) \
-      X(LOG1P) X(SQRT) X(RSQRT) X(ABS) X(FLOOR) X(TANH) X(SIGMOID) X(SOFTPLUS) X(SILU) X(GELU) X(GELU_TANH)
+#define QX_FUNCTIONS(X)                                                                                             \
+  X(COPY)                                                                                                           \
+  X(ADD)                                                                                                            \
+  X(SUBTRACT) X(MULTIPLY) X(DIVIDE) X(MAXIMUM) X(MINIMUM) X(EQUAL) X(LESS) X(WHERE) X(POWER) X(EXP) X(LOG) X(LOG1P) \
+      X(SQRT) X(RSQRT) X(ABS) X(FLOOR) X(TANH) X(SIGMOID) X(SOFTPLUS) X(SILU) X(GELU) X(GELU_TANH)
 enum class Function {
 #define X(name) name,
   QX_FUNCTIONS(X)

@@ -31,6 +31,26 @@ template <class Use> void for_rows(const View& view, Use use) {
       for (int64_t k = 0; k < view.shape[2]; k++) use(i, j, k);
 }
 
+// Starts to read what a thread's share of a step's products will begin with.
+template <class Stop> void prefetch_share(const Step& step, int thread, int threads, Stop stop) {
+  constexpr int64_t MOST_BYTES = 1 << 18, PIECE = 1024;  // half of the smallest level-2 cache
+  int64_t row = 0, bytes = 0;
+  for (const Packed& weight : step.weights) row += weight.outputs();
+  row = row * thread / threads;
+  for (const Packed& weight : step.weights)
+    for (const Part& part : weight.plan.parts) {
+      const int64_t rows_a_strip = part.codec == DENSE ? 1 : 16;
+      for (; row < part.rows && bytes < MOST_BYTES; row += rows_a_strip)
+        for (const Section* section : {&part.scales, &part.subscales, &part.subminimums, &part.codes, &part.values})
+          for (int64_t at = 0; at < section->stride; at += 64, bytes += 64) {
+            if (at % PIECE == 0 && stop()) return;
+            __builtin_prefetch(Weight{&part, weight.data}.at(*section, row / rows_a_strip) + at, 0, 2);
+          }
+      if (bytes >= MOST_BYTES) return;
+      row -= part.rows;
+    }
+}
+
 class Interpreter {
   const Kernels& kernels;
   const Options& common;
@@ -58,7 +78,8 @@ class Interpreter {
                                             out.strides[2] / bytes_of(out.dtype),
                                             bias.data,
                                             gates.data,
-                                            int(step.numbers[1 + index]),
+                                            int(step.numbers[1 + 2 * index]),
+                                            float(step.numbers[2 + 2 * index]),
                                             out.dtype,
                                             bias.dtype});
     }
@@ -210,29 +231,39 @@ class Interpreter {
  public:
   Interpreter(const Kernels& kernels, const Options& common) : kernels(kernels), common(common) {}
 
-  void run(Program& program) {
-    for (Step& step : program.steps) {
-      program.resolve(step);
-      if (!run(step)) throw std::bad_alloc();
+  void run(const std::vector<Step*>& steps, std::atomic<const Step*>& next_products) {
+    const auto is_products = [](const Step* step) {
+      return step->kind == Kind::PRODUCTS || step->kind == Kind::ROUTED;
+    };
+    for (auto step = steps.begin(); step != steps.end(); step++) {
+      if (is_products(*step)) {
+        const auto next = std::find_if(step + 1, steps.end(), is_products);
+        next_products = next != steps.end() && (*next)->kind == Kind::PRODUCTS ? *next : nullptr;
+      }
+      resolve(**step);
+      if (!run(**step)) throw std::bad_alloc();
     }
   }
 };
 
 PyObject* run_programs(Call call) {
-  std::vector<Program*> programs;
+  std::vector<Step*> steps;
   for (Py_ssize_t index = 0; index < checked(PyList_Size(call[0])); index++)
-    programs.push_back(&program_of(PyList_GetItem(call[0], index)));
+    for (Step& step : program_of(PyList_GetItem(call[0], index)).steps) steps.push_back(&step);
   std::exception_ptr failure;
   call.run({}, [&](const Kernels& kernels, Options options) {
     SpinningTeam team;
+    std::atomic<const Step*> next_products{};
     options.team = &team;
-    team.run(options.threads, [&] {
+    const auto lead = [&] {
       try {
-        Interpreter interpreter(kernels, options);
-        for (Program* program : programs) interpreter.run(*program);
+        Interpreter(kernels, options).run(steps, next_products);
       } catch (...) {
         failure = std::current_exception();
       }
+    };
+    team.run(options.threads, lead, [&](int thread, auto is_called) {
+      if (const Step* step = next_products) prefetch_share(*step, thread, options.threads, is_called);
     });
     return true;
   });

@@ -2,6 +2,7 @@
 #pragma once
 #include "dense.h"
 #include "grouped_int8.h"
+#include "one_row_int8.h"
 #include "panels.h"
 #include "transforms.h"
 
@@ -36,6 +37,9 @@ struct Job {
   uint8_t* inputs;
   Int8Rows bytes;     // the inputs, if they are int8
   const Job* lender;  // an earlier job whose prepared inputs serve this one too
+#if QX_INT8
+  Int8Kernel kernel;
+#endif
 
   Job() = default;
   Job(const Product& whole, int64_t first, int count, const Options& options)
@@ -56,6 +60,9 @@ struct Job {
       form = INT8;
     else if (rows >= PANEL_ROWS || (rows == 1 && part().codec == TRELLIS_MUL1))
       form = INT16;
+    if (form != INT8 || is_trellis()) return;
+    kernel = rows == 1 ? int8_row_kernel(part()) : nullptr;
+    if (!kernel) kernel = int8_kernel(part());
 #endif
   }
 
@@ -106,7 +113,7 @@ struct Job {
     const Weight weight = product->weight;
 #if QX_INT8
     if (form == INT8 && is_trellis()) return multiply_byte_panels(decoder_of(part(), exact), weight, tile, bytes, out);
-    if (form == INT8) return int8_kernel(part())(weight, tile, bytes, out);
+    if (form == INT8) return kernel(weight, tile, bytes, out);
     if (const auto* x = reinterpret_cast<Int16Chunk*>(inputs); form == INT16) {
       if (rows > 1) return multiply_short_panels(decoder_of(part(), exact), weight, tile, x, rows, out);
       return with_rate(part(), [](auto rate) -> Mul1OneRow { return mul1_one_row<decltype(rate)::HALF_BITS>; })(

@@ -36,9 +36,11 @@ template <class Work> void for_each(int64_t count, int64_t size, int64_t unit, c
     auto& shared = *static_cast<decltype(all)*>(context);
     for (int i = 0; i < shared.threads; i++) {
       Share& share = shared.shares[(thread + i) % shared.threads];
-      while (__atomic_load_n(&share.next, __ATOMIC_RELAXED) < share.end)
-        if (const int64_t index = __atomic_fetch_add(&share.next, 1, __ATOMIC_RELAXED); index < share.end)
-          (*shared.work)(index, thread);
+      // Each claim waits for the thread's earlier stores, so claims start large and shrink.
+      for (int64_t left; (left = share.end - __atomic_load_n(&share.next, __ATOMIC_RELAXED)) > 0;) {
+        const int64_t claimed = ceil_div(left, 6), first = __atomic_fetch_add(&share.next, claimed, __ATOMIC_RELAXED);
+        for (int64_t index = first; index < min(first + claimed, share.end); index++) (*shared.work)(index, thread);
+      }
     }
   };
   if (options.team) return options.team->share(options.team, run, &all);

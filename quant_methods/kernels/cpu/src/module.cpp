@@ -81,7 +81,7 @@ PyMethodDef METHODS[] = {
     method<make_program, 2>("program"),
     method<bind_program, 2>("bind"),
     method<kernel<run_programs>, 3>("run"),
-    method<make_watch, 1>("watch"),
+    method<make_watch, 2>("watch"),
     method<is_unchanged, 1>("is_unchanged"),
     method<kernel<repack>, 6>("repack"),
     {},

@@ -32,8 +32,11 @@ struct Operand {
   float scalar;
 };
 
+struct Slot;
+
 struct Step {
   Kind kind;
+  const Slot* slots;  // of its program
   std::vector<Operand> operands;
   std::vector<View> views;
   std::vector<double> numbers;
@@ -75,20 +78,20 @@ struct Program {
       if (!slots[index].bind(PyList_GetItem(tensors, index))) return false;
     return true;
   }
-
-  // Points the step's views at the bound tensors.
-  void resolve(Step& step) const {
-    for (size_t index = 0; index < step.views.size(); index++) {
-      const Operand& operand = step.operands[index];
-      if (operand.slot < 0) continue;
-      const Slot& slot = slots[operand.slot];
-      if (slot.growing_axis > 0)
-        step.views[index] = slot.bound;
-      else
-        step.views[index].data = slot.bound.data + operand.offset;
-    }
-  }
 };
+
+// Points the step's views at the bound tensors.
+void resolve(Step& step) {
+  for (size_t index = 0; index < step.views.size(); index++) {
+    const Operand& operand = step.operands[index];
+    if (operand.slot < 0) continue;
+    const Slot& slot = step.slots[operand.slot];
+    if (slot.growing_axis > 0)
+      step.views[index] = slot.bound;
+    else
+      step.views[index].data = slot.bound.data + operand.offset;
+  }
+}
 
 Program& program_of(PyObject* capsule) {
   return *static_cast<Program*>(checked(PyCapsule_GetPointer(capsule, "qx.program")));
@@ -131,6 +134,7 @@ PyObject* make_program(PyObject* const* arguments) {
   });
   for_items(arguments[1], [&](PyObject* description) {
     Step& step = program->steps.emplace_back();
+    step.slots = program->slots.data();
     step.kind = Kind(integer(item(description, 0)));
     for_items(item(description, 1), [&](PyObject* operand) { add_operand(step, operand, program->slots.size()); });
     for_items(item(description, 2),

@@ -39,6 +39,8 @@ constexpr int LANES = 8;
 constexpr int LANES = 4;
 #endif
 
+constexpr int LANE_BITS = __builtin_ctz(LANES);
+
 template <class T, int N = LANES> using Vector __attribute__((vector_size(N * sizeof(T)))) = T;
 using F32 = Vector<float>;
 using I32 = Vector<int32_t>;
@@ -81,8 +83,8 @@ template <class V> INLINE V permute(V values, U32 indices) {
 }
 
 template <class V, class Combine> INLINE auto reduce(V values, Combine combine) {
-  UNROLL for (int distance = LANES / 2; distance; distance /= 2) values =
-      combine(values, permute(values, lane_numbers() ^ distance));
+  UNROLL for (int round = 1; round <= LANE_BITS; round++) values =
+      combine(values, permute(values, lane_numbers() ^ (LANES >> round)));
   return values[0];
 }
 template <class V> INLINE auto sum(V values) {
@@ -96,7 +98,7 @@ INLINE F32 sum_each_of_four(const F32* vectors) {
     return (second ? b : a) + permute(second ? a : b, lane_numbers() ^ bit);
   };
   F32 sums = merge(merge(vectors[0], vectors[1], 1), merge(vectors[2], vectors[3], 1), 2);
-  UNROLL for (int distance = 4; distance < LANES; distance *= 2) sums += permute(sums, lane_numbers() ^ distance);
+  UNROLL for (int bit = 2; bit < LANE_BITS; bit++) sums += permute(sums, lane_numbers() ^ (1 << bit));
   return sums;
 }
 

@@ -14,7 +14,7 @@ class Spinner {
 
  public:
   void wait() {
-    if (++turns > 2000) return std::this_thread::yield();  // another program may need the core
+    if (++turns > 10000) return std::this_thread::yield();  // another program may need the core
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -39,11 +39,15 @@ class SpinningTeam : public Team {
     for (Spinner spinner; self.state.load() & INSIDE;) spinner.wait();
   }
 
-  void serve(int thread) {
+  template <class Idle> void serve(int thread, Idle idle) {
     for (uint64_t done = 0;;) {
-      uint64_t seen = state.load();
-      for (Spinner spinner; !(seen & DISBANDED) && !(seen & OPEN && seen / WORK != done); seen = state.load())
-        spinner.wait();
+      uint64_t seen;
+      const auto is_called = [&] {
+        seen = state.load();
+        return seen & DISBANDED || (seen & OPEN && seen / WORK != done);
+      };
+      if (!is_called()) idle(thread, is_called);
+      for (Spinner spinner; !is_called();) spinner.wait();
       if (seen & DISBANDED) return;
       if (!state.compare_exchange_weak(seen, seen + 1)) continue;
       work(context, thread);
@@ -56,9 +60,10 @@ class SpinningTeam : public Team {
   SpinningTeam() : Team{share_work} {}
 
   // Calls lead() on this thread, with the others at its service. It must not throw.
-  template <class Lead> void run(int threads, Lead lead) {
+  // Before they spin, they call idle(thread, is_called), which must return once is_called() holds.
+  template <class Lead, class Idle> void run(int threads, Lead lead, Idle idle) {
     auto body = [&](int thread) {
-      if (thread) return serve(thread);
+      if (thread) return serve(thread, idle);
       lead();
       state.fetch_or(DISBANDED);
     };

@@ -9,7 +9,8 @@ inline void hadamard(float* x, int count, int block) {
   const float scale = 1 / __builtin_sqrtf(block);
   for (int i = 0; i < count; i += LANES) {
     F32 values = load<F32>(x + i) * scale;
-    UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
+    UNROLL for (int bit = 0; bit < LANE_BITS; bit++) {
+      const int distance = 1 << bit;
       const F32 signs = (lane_numbers() & distance) != 0 ? splat(-1) : splat(1);
       if (distance < block) values = values * signs + permute(values, lane_numbers() ^ distance);
     }
@@ -118,6 +119,8 @@ inline void finish_output(const Product& product, const Options& options, int64_
   if (kept <= 0) return;
   const int64_t place = part.first_output + low - part.out_start;
   y += low - first;
+  if (product.scale != 1)
+    for (int i = 0; i < kept; i++) y[i] *= product.scale;
   if (product.bias) {
     const int dtype = product.bias_dtype < 0 ? options.other_dtype : product.bias_dtype;
     read_floats(spare, product.bias + place * size_of(dtype), dtype, kept);

@@ -5,25 +5,58 @@
 namespace qx {
 namespace {
 
-// Calls use(address) for what the object holds: a tensor's memory, or the items of a list or a dictionary.
-template <class Use> bool visit_contents(PyObject* object, Use use) {
-  if (PyDict_Check(object)) {
-    PyObject* value;
-    for (Py_ssize_t position = 0; PyDict_Next(object, &position, nullptr, &value);)
-      if (!use(value)) return false;
-  } else if (PyList_Check(object)) {
-    for (Py_ssize_t index = 0; index < PyList_Size(object); index++)
-      if (!use(PyList_GetItem(object, index))) return false;
-  } else if (!use(Tensor(object).data)) {
-    return false;
-  }
-  return use(object);  // marks the end
-}
-
 // It owns nothing, so that Python's collector sees every reference. The caller keeps the objects and their items.
-struct Watch {
-  std::vector<PyObject*> objects;
-  std::vector<const void*> contents;
+class Watch {
+  enum Kind { DICTIONARY, LIST, TENSOR };
+  struct Object {
+    PyObject* object;
+    Kind kind;
+    intptr_t state;  // its length, or a tensor's address
+    size_t end;      // of its items
+  };
+  struct Item {
+    Py_ssize_t position;
+    PyObject* value;
+  };
+  std::vector<Object> objects;
+  std::vector<Item> items;
+
+  static intptr_t state_of(PyObject* object, Kind kind) {
+    if (kind == TENSOR) return reinterpret_cast<intptr_t>(Tensor(object).data);
+    return kind == LIST ? PyList_Size(object) : PyDict_Size(object);
+  }
+
+  static PyObject* value_at(const Object& holder, Py_ssize_t position) {
+    if (holder.kind == LIST) return PyList_GetItem(holder.object, position);
+    PyObject* value = nullptr;
+    PyDict_Next(holder.object, &position, nullptr, &value);
+    return value;
+  }
+
+ public:
+  // The values of a dictionary's `ignored` keys are not looked at.
+  void add(PyObject* object, PyObject* ignored) {
+    const Kind kind = PyDict_Check(object) ? DICTIONARY : PyList_Check(object) ? LIST : TENSOR;
+    if (kind == LIST)
+      for (Py_ssize_t index = 0; index < PyList_Size(object); index++)
+        items.push_back({index, PyList_GetItem(object, index)});
+    PyObject *key, *value;
+    for (Py_ssize_t at = 0, next = 0; kind == DICTIONARY && PyDict_Next(object, &next, &key, &value); at = next)
+      if (!checked(PySet_Contains(ignored, key))) items.push_back({at, value});
+    objects.push_back({object, kind, state_of(object, kind), items.size()});
+  }
+
+  bool is_unchanged() const {
+    size_t next = 0;
+    for (size_t index = 0; index < objects.size(); index++) {
+      if (index + 8 < objects.size()) __builtin_prefetch(objects[index + 8].object);
+      const Object& holder = objects[index];
+      if (state_of(holder.object, holder.kind) != holder.state) return false;
+      for (; next < holder.end; next++)
+        if (value_at(holder, items[next].position) != items[next].value) return false;
+    }
+    return true;
+  }
 };
 
 const Watch& watch_of(PyObject* capsule) {
@@ -32,23 +65,12 @@ const Watch& watch_of(PyObject* capsule) {
 
 PyObject* make_watch(PyObject* const* arguments) {
   auto watch = std::make_unique<Watch>();
-  for (Py_ssize_t index = 0; index < checked(PyTuple_Size(arguments[0])); index++) {
-    watch->objects.push_back(item(arguments[0], index));
-    visit_contents(watch->objects.back(), [&](const void* found) { return watch->contents.push_back(found), true; });
-  }
+  for (Py_ssize_t index = 0; index < checked(PyTuple_Size(arguments[0])); index++)
+    watch->add(item(arguments[0], index), arguments[1]);
   return PyCapsule_New(watch.release(), "qx.watch", [](PyObject* capsule) { delete &watch_of(capsule); });
 }
 
-PyObject* is_unchanged(PyObject* const* arguments) {
-  const Watch& watch = watch_of(arguments[0]);
-  auto expected = watch.contents.begin();
-  const auto matches = [&](const void* found) { return expected != watch.contents.end() && *expected++ == found; };
-  for (size_t index = 0; index < watch.objects.size(); index++) {
-    if (index + 8 < watch.objects.size()) __builtin_prefetch(watch.objects[index + 8]);
-    if (!visit_contents(watch.objects[index], matches)) Py_RETURN_FALSE;
-  }
-  Py_RETURN_TRUE;
-}
+PyObject* is_unchanged(PyObject* const* arguments) { return PyBool_FromLong(watch_of(arguments[0]).is_unchanged()); }
 
 }  // namespace
 }  // namespace qx
