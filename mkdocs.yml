@@ -52,9 +52,9 @@ nav:
       - docs/cli.md
       - docs/tools.md
       - docs/transformers.md
-      - docs/tools.md
       - docs/gguf.md
       - docs/images.md
+      - docs/cpu-decoding.md
       - docs/fine-tuning.md
       - docs/serving.md
       - docs/quantizing.md
@@ -62,8 +62,6 @@ nav:
       - docs/gpu.md
   - Reference:
       - docs/api.md
-      - docs/cli-reference.md
-      - docs/transformers-reference.md
       - docs/cli-reference.md
       - docs/transformers-reference.md
       - docs/formats.md
