@@ -81,6 +81,7 @@ def turns(monkeypatch):
 
 
 def assert_cache_changes_nothing(chat, turns, monkeypatch, lines, *arguments):
+    tolerance = 0.05 if "bfloat16" in arguments else 1e-3
     chat(lines, *SHORT, *arguments, "--temperature", 0)
     kept = list(turns)
     turns.clear()
@@ -88,7 +89,7 @@ def assert_cache_changes_nothing(chat, turns, monkeypatch, lines, *arguments):
     chat(lines, *SHORT, *arguments, "--temperature", 0)
     for cached, fresh in zip(kept, turns, strict=True):
         assert (cached["text"], fresh["cached"]) == (fresh["text"], 0)
-        assert relative_error(cached["logits"], fresh["logits"]) < 1e-3
+        assert relative_error(cached["logits"], fresh["logits"]) < tolerance
     return [turn["cached"] for turn in kept]
 
 
@@ -112,7 +113,15 @@ def test_the_first_reply_is_that_of_generate_and_the_next_sees_it(model, chat, t
     assert turns[1]["text"].endswith("user: and the \nsky\nassistant:")
 
 
-def test_the_cache_is_kept_and_changes_nothing(model, chat, turns, monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_cache_is_kept_and_changes_nothing(dtype, model, chat, turns, monkeypatch):
+    use_rewriting_template(monkeypatch)
+    lines = "the sea and the sky\nthe river\nthe end\n"
+    cached = assert_cache_changes_nothing(chat, turns, monkeypatch, lines, model, "--dtype", dtype)
+    assert cached[0] == 0 < cached[1] < cached[2]
+
+
+def test_commands_change_the_conversation(model, chat, turns, monkeypatch):
     lines = "the sea\nthe sky\n/system be brief\nthe end\n/clear\n/etc is a folder\n/exit\nunread\n"
     cached = assert_cache_changes_nothing(chat, turns, monkeypatch, lines, model)
     assert cached[1] >= len(load_tokenizer(model).tokenize(turns[0]["text"])) - 1

@@ -62,7 +62,8 @@ def main():
     assert_same_bits(wanted)
 
     packed = CORPUS / "gptq-4bit-g32-asym-descact"
-    AutoModelForCausalLM.from_pretrained(packed, quantization_config=qx.QxConfig(exact=True), dtype=torch.bfloat16)
+    model = AutoModelForCausalLM.from_pretrained(packed, quantization_config=qx.QxConfig(), dtype=torch.bfloat16)
+    model.generate(torch.tensor([[3, 17, 42]]), max_new_tokens=4)
     assert_only_changed(before, patches.ON_IMPORT, patches.AUTO_PEFT, patches.ON_LOAD, patches.PEFT)
     assert sys.meta_path == finders
     assert AttentionInterface()["sdpa"] is attention
