@@ -1,4 +1,4 @@
-"""Starts real vLLM and SGLang servers through the Makefile, for the benchmark and the tests."""
+"""Starts real vLLM and SGLang servers through the Makefile, and llama.cpp's, for the benchmarks and the tests."""
 
 from __future__ import annotations
 
@@ -10,13 +10,16 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.error import URLError
 from urllib.request import urlopen
 
+from benchmarks import llama_cpp
+
 ENGINES = ("vllm", "sglang")
+LLAMA_SERVER = "llama-server"
 ROOT = Path(__file__).parents[1]
 MODEL_NAME = "model"
 START_SECONDS = 900
@@ -27,6 +30,7 @@ class Server:
     engine: str
     url: str
     log: Path
+    pid: int
 
 
 def make_command(verb: str, engine: str, *arguments: object, **variables: object) -> list[str]:
@@ -36,18 +40,43 @@ def make_command(verb: str, engine: str, *arguments: object, **variables: object
     return ["make", "-s", "-C", str(ROOT), f"--old-file=.venv-{engine}/installed", f"{verb}-{engine}", *settings]
 
 
-@contextmanager
 def serve(
     engine: str, model: Path | str, *flags: object, with_qx: bool = True, env: Mapping[str, str] = {}
-) -> Iterator[Server]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+) -> AbstractContextManager[Server]:
+    port = _free_port()
     variables = {"MODEL": model, "PORT": port} | ({} if with_qx else {"QUANTIZATION": ""})
     command = make_command("serve", engine, "--served-model-name", MODEL_NAME, *flags, **variables)
+    return _running(engine, command, port, env)
+
+
+def serve_llama_cpp(model: Path, *flags: object) -> AbstractContextManager[Server]:
+    port = _free_port()
+    command = [
+        llama_cpp.server(),
+        "--model",
+        model,
+        "--alias",
+        MODEL_NAME,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        *flags,
+    ]
+    return _running(LLAMA_SERVER, list(map(str, command)), port, {})
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def _running(engine: str, command: list[str], port: int, env: Mapping[str, str]) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile(prefix=f"{engine}-", suffix=".log") as log:
-        server = Server(engine, f"http://127.0.0.1:{port}", Path(log.name))
-        process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **env}, start_new_session=True)
+        process = subprocess.Popen(command, stdout=log, stderr=log, env={**os.environ, **env}, process_group=0)
+        server = Server(engine, f"http://127.0.0.1:{port}", Path(log.name), process.pid)
         try:
             _wait_until_healthy(server, process)
             yield server

@@ -60,6 +60,18 @@ def tool(name: str) -> Path:
     return build / "bin" / name
 
 
+def server() -> Path:
+    """llama-server, on the libraries that the tools use. Only a benchmark needs it, and it takes minutes more."""
+    binary = tool("llama-bench").with_name("llama-server")
+    build = binary.parents[1]
+    with FileLock(f"{build}.lock"):
+        if not binary.exists():
+            print(f"Compiling llama-server in {build}", file=sys.stderr)
+            _run("cmake", "-S", source(), "-B", build, "-DLLAMA_BUILD_SERVER=ON")
+            _run("cmake", "--build", build, "--parallel", str(os.cpu_count() or 1), "--target", binary.name)
+    return binary
+
+
 def convert(model_dir: Path, out: Path, outtype: str, *flags: str) -> Path:
     """Write a transformers checkpoint as GGUF; `outtype` is f32, f16, bf16 or q8_0."""
     _run(sys.executable, source() / "convert_hf_to_gguf.py", model_dir, "--outfile", out, "--outtype", outtype, *flags)

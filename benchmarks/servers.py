@@ -1,76 +1,103 @@
-"""Decode speed of a server with a 4-bit model through qx, against the same server with the dense bfloat16 model.
+"""vLLM and SGLang with qx against llama.cpp's own server, on the same Q4_K_M file of the 1B shape and the same threads.
 
-python -m benchmarks.servers [--engine vllm] [--dense FOLDER --packed PATH]
+python -m benchmarks.servers [--engine vllm] [--model FILE.gguf]
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
+from urllib.request import Request, urlopen
 
-from openai import OpenAI
+from benchmarks.engines import ENGINES, LLAMA_SERVER, MODEL_NAME, Server, serve, serve_llama_cpp
 
-from benchmarks import models
-from benchmarks.engines import ENGINES, MODEL_NAME, Server, serve
-
-PROMPT_TOKENS = 16
-FLAGS = {"vllm": "--max-model-len 512 --max-num-batched-tokens 512", "sglang": "--context-length 512"}
+PROMPT_TOKENS, REPLY_TOKENS = 512, 128
+CONTEXT = 768  # of a request
 
 
-def seconds(server: Server, requests: int, tokens: int) -> float:
-    """To complete a batch of fresh prompts, which no prefix cache holds."""
-    prompts = [[random.randrange(3, 500) for _ in range(PROMPT_TOKENS)] for _ in range(requests)]
-    client = OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+class Figures(NamedTuple):
+    tokens_a_second: float  # of prompts and replies together
+    first_token: float  # seconds, the mean over the requests
+
+
+def complete(server: Server, prompt_tokens: int, reply_tokens: int) -> float:
+    """Stream the reply to a fresh prompt, which no prefix cache holds, and give the seconds to its first token."""
+    body = {
+        "model": MODEL_NAME,
+        "prompt": [random.randrange(300, 3000) for _ in range(prompt_tokens)],
+        **{"max_tokens": reply_tokens, "temperature": 0, "ignore_eos": True},
+        **{"stream": True, "stream_options": {"include_usage": True}},
+    }
+    request = Request(f"{server.url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"})
     start = time.perf_counter()
-    answer = client.completions.create(
-        model=MODEL_NAME, prompt=prompts, max_tokens=tokens, temperature=0, extra_body={"ignore_eos": True}
+    with urlopen(request, timeout=1800) as response:
+        events = [(time.perf_counter(), json.loads(line[6:])) for line in response if line.startswith(b"data: {")]
+    made = events[-1][1].get("usage", {}).get("completion_tokens")
+    if made != reply_tokens:
+        raise RuntimeError(f"{server.engine} made {made} tokens, not {reply_tokens}: {events[-1][1]}")
+    return events[0][0] - start
+
+
+def measure(server: Server, requests: int) -> Figures:
+    start = time.perf_counter()
+    with ThreadPoolExecutor(requests) as pool:
+        waits = list(pool.map(lambda _: complete(server, PROMPT_TOKENS, REPLY_TOKENS), range(requests)))
+    return Figures(requests * (PROMPT_TOKENS + REPLY_TOKENS) / (time.perf_counter() - start), mean(waits))
+
+
+def start(engine: str, model: Path, threads: int, requests: int) -> AbstractContextManager[Server]:
+    """With each server's defaults, but for the room that the requests need."""
+    if engine == LLAMA_SERVER:
+        room = ("--parallel", requests, "--ctx-size", requests * CONTEXT)
+        return serve_llama_cpp(model, "--threads", threads, *room)
+    length = "--max-model-len" if engine == "vllm" else "--context-length"
+    return serve(
+        engine, model, length, CONTEXT, env=dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
     )
-    elapsed = time.perf_counter() - start
-    if answer.usage.completion_tokens != requests * tokens:
-        raise RuntimeError(f"{server.engine} made {answer.usage.completion_tokens} tokens, not {requests * tokens}")
-    return elapsed
 
 
-def decode_speeds(servers: list[Server], requests: int, tokens: int, rounds: int) -> list[float]:
-    """Each server's best tokens a second over all requests, without the time to the first token. They take turns."""
-
-    def best(tokens: int, rounds: int) -> list[float]:
-        turns = [[seconds(server, requests, tokens) for server in servers] for _ in range(rounds)]
-        return [min(times) for times in zip(*turns, strict=True)]
-
-    best(2, 1)  # warm up
-    first, whole = best(1, rounds), best(1 + tokens, rounds)
-    return [requests * tokens / (end - start) for start, end in zip(first, whole, strict=True)]
+def report(servers: list[Server], counts: list[int], rounds: int) -> None:
+    """The servers take turns, and each is judged by its best round. The first is the peer."""
+    for server in servers:
+        complete(server, 32, 4)  # warm up
+    print("| Requests | Server | Tokens/s | Ratio | First token, s | Ratio |\n|---|---|---|---|---|---|")
+    for count in counts:
+        turns = [[measure(server, count) for server in servers] for _ in range(rounds)]
+        best = [max(figures) for figures in zip(*turns, strict=True)]
+        for server, (speed, wait) in zip(servers, best, strict=True):
+            ratios = speed / best[0].tokens_a_second, wait / best[0].first_token
+            print(
+                f"| {count} | {server.engine} | {speed:.0f} | {ratios[0]:.2f} | {wait:.1f} | {ratios[1]:.2f} |",
+                flush=True,
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--engine", choices=ENGINES, action="append")
-    parser.add_argument("--dense", type=Path, help="by default, the 1B shape")
-    parser.add_argument("--packed", type=Path, help="by default, the 1B shape in Q4_0")
+    parser.add_argument("--model", type=Path, help="by default, the 1B shape in Q4_K_M")
     parser.add_argument("--requests", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--tokens", type=int, default=48)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--threads", default=str(os.cpu_count()))
-    parser.add_argument("--eager", action="store_true", help="pass --enforce-eager to vLLM")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
     args = parser.parse_args()
-    args.dense, args.packed = args.dense or models.dense_1b(), args.packed or models.gguf_1b("Q4_0")
+    if args.model is None:
+        from benchmarks import models
 
-    print("| Engine | Requests | Dense bfloat16, tokens/s | qx, tokens/s | Ratio |\n|---|---|---|---|---|")
-    for engine in args.engine or ENGINES:
-        flags = [*FLAGS[engine].split(), "--dtype", "bfloat16"]
-        flags += ["--enforce-eager"] if args.eager and engine == "vllm" else []
-        env = {"OMP_NUM_THREADS": args.threads, "MKL_NUM_THREADS": args.threads}
-        with (
-            serve(engine, args.dense.absolute(), *flags, with_qx=False, env=env) as dense_server,
-            serve(engine, args.packed.absolute(), *flags, env=env) as packed_server,
-        ):
-            for count in args.requests:
-                dense, packed = decode_speeds([dense_server, packed_server], count, args.tokens, args.rounds)
-                print(f"| {engine} | {count} | {dense:.1f} | {packed:.1f} | {packed / dense:.2f} |", flush=True)
+        args.model = models.gguf_1b("Q4_K_M")
+    with ExitStack() as running:
+        settings = args.model.absolute(), args.threads, max(args.requests)
+        servers = [
+            running.enter_context(start(engine, *settings)) for engine in (LLAMA_SERVER, *(args.engine or ENGINES))
+        ]
+        report(servers, args.requests, args.rounds)
 
 
 if __name__ == "__main__":

@@ -2,20 +2,22 @@
 VLLM := vllm==0.35.0
 SGLANG := sglang==1.0.1
 SERVER_TORCH := torch==2.13.0
+TORCHVISION := torchvision==0.29.1
 QX_REQUIREMENTS := filelock gguf regex rich safetensors
 PIP_INSTALL := -m pip install -q --no-compile
 
-.venv-vllm/engine: make/servers/vllm.txt
+.venv-vllm/engine: make/servers/vllm.txt make/servers/torchvision_without_cuda.pth
 	python3 -m venv $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) $(SERVER_TORCH) $(QX_REQUIREMENTS) -r $<
-	$(@D)/bin/python $(PIP_INSTALL) --no-deps $(VLLM)
+	$(@D)/bin/python $(PIP_INSTALL) --no-deps $(VLLM) $(TORCHVISION)
+	cp $(filter-out $<,$^) $(@D)/lib/python*/site-packages/
 	$(@D)/bin/python -m pip uninstall -q -y triton
 	touch $@
 
 .venv-sglang/engine: make/servers/sglang.txt make/servers/sgl_kernel.py make/servers/torchvision_without_cuda.pth
 	python3 -m venv $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) $(SERVER_TORCH) $(QX_REQUIREMENTS) -r $<
-	$(@D)/bin/python $(PIP_INSTALL) --no-deps $(SGLANG) torchvision==0.29.1 xgrammar==0.2.9
+	$(@D)/bin/python $(PIP_INSTALL) --no-deps $(SGLANG) $(TORCHVISION) xgrammar==0.2.9
 	cp $(filter-out $<,$^) $(@D)/lib/python*/site-packages/
 	touch $@
 
@@ -29,7 +31,7 @@ MODEL := $(DEMO_MODEL)
 PORT := 8000
 QUANTIZATION := --quantization qx
 # Everything stays on loopback and nothing is reported. Without cached bytecode, each process takes a minute to start.
-SERVER_ENV := env -u PYTHONDONTWRITEBYTECODE GLOO_SOCKET_IFNAME=lo DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1
+SERVER_ENV := env -u PYTHONDONTWRITEBYTECODE GLOO_SOCKET_IFNAME=lo QX_CPU_SETUP=1 DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1
 # A lone vLLM worker then runs inside the engine's process, which saves a third of the start.
 VLLM_ENV := $(SERVER_ENV) VLLM_HOST_IP=127.0.0.1 VLLM_NO_USAGE_STATS=1 VLLM_ENABLE_V1_MULTIPROCESSING=0
 # SGLang wants cores named for each rank, though without its own kernels it binds none.
@@ -47,7 +49,7 @@ serve-vllm: .venv-vllm/installed | $(if $(filter $(DEMO_MODEL),$(MODEL)),$(DEMO_
 serve-sglang: .venv-sglang/installed | $(if $(filter $(DEMO_MODEL),$(MODEL)),$(DEMO_MODEL)/config.json)
 	$(SGLANG_ENV) SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file://$$(mktemp -u) \
 		.venv-sglang/bin/python -m sglang.launch_server --model-path "$(MODEL)" $(QUANTIZATION) \
-		--host 127.0.0.1 --port $(PORT) --device cpu --attention-backend torch_native --lora-backend torch_native \
+		--host 127.0.0.1 --port $(PORT) --device cpu --attention-backend intel_amx --lora-backend torch_native \
 		--max-total-tokens 16384 --sleep-on-idle $(ARGS)
 
 # A Python script in an engine's environment: make run-vllm ARGS="script.py ..."

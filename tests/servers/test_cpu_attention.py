@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from qx.vllm.cpu.attention import cpu_attention_with_kv_cache, cpu_attn_reshape_and_cache
+from qx.cpu_setup.vllm.attention import cpu_attention_with_kv_cache, cpu_attn_reshape_and_cache
 
-HEADS, KV_HEADS, WIDTH, BLOCK = 6, 2, 8, 4
+HEADS, KV_HEADS, WIDTH, BLOCK = 6, 2, 16, 4
 
 
 def attend(query, keys, values, window, softcap, sinks):
@@ -20,18 +20,21 @@ def attend(query, keys, values, window, softcap, sinks):
 @pytest.mark.parametrize("sinks", [None, torch.linspace(-1, 2, HEADS)])
 @pytest.mark.parametrize("softcap", [0, 1.5])
 @pytest.mark.parametrize("window", [-1, 5])
-def test_prefill_continuation_and_decode_in_one_batch(window, softcap, sinks):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
+def test_prefill_continuation_and_decode_in_one_batch(window, softcap, sinks, dtype, tolerance):
     lengths, counts = [7, 11, 10, 1, 3], [7, 4, 1, 1, 1]
     table = torch.randperm(15).view(5, 3)
-    key_cache, value_cache = torch.full((2, 15, KV_HEADS, BLOCK, WIDTH), torch.nan)
+    key_cache, value_cache = torch.full((2, 15, KV_HEADS, BLOCK, WIDTH), torch.nan, dtype=dtype)
     queries, wanted = [], []
     for blocks, length, count in zip(table, lengths, counts, strict=True):
-        keys, values = torch.randn(2, length, KV_HEADS, WIDTH)
+        keys, values = torch.randn(2, length, KV_HEADS, WIDTH).to(dtype)
         places = blocks[torch.arange(length) // BLOCK] * BLOCK + torch.arange(length) % BLOCK
         cpu_attn_reshape_and_cache(keys, values, key_cache, value_cache, places, "vec")
         for seen in range(length - count + 1, length + 1):
-            queries.append(torch.randn(HEADS, WIDTH))
-            wanted.append(attend(queries[-1], keys[:seen], values[:seen], window, softcap, sinks))
+            queries.append(torch.randn(HEADS, WIDTH).to(dtype))
+            wanted.append(
+                attend(queries[-1].float(), keys[:seen].float(), values[:seen].float(), window, softcap, sinks)
+            )
 
     output = torch.empty(len(queries), HEADS, WIDTH)
     cpu_attention_with_kv_cache(
@@ -49,4 +52,4 @@ def test_prefill_continuation_and_decode_in_one_batch(window, softcap, sinks):
         softcap=softcap,
         s_aux=sinks,
     )
-    torch.testing.assert_close(output, torch.stack(wanted))
+    torch.testing.assert_close(output, torch.stack(wanted), atol=tolerance, rtol=0)

@@ -2,16 +2,20 @@
 
 import subprocess
 import sys
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
+from io import BytesIO
 
 import pytest
 from transformers import AutoTokenizer
 
-from benchmarks.engines import MODEL_NAME, ROOT
+from benchmarks.engines import MODEL_NAME, ROOT, serve
 from benchmarks.llama_cpp import SMOLLM2, smollm2_gguf
 from tests.corpus import corpus_folder
+from tests.images.test_smolvlm import converted as smolvlm_pair
+from tests.images.test_smolvlm import red_circle
 from tests.servers.checkpoints import GPTQ, MOE
-from tests.servers.client import openai_client, served_logprobs, start
+from tests.servers.client import ONE_THREAD, openai_client, served_logprobs, start
 from tests.servers.reference import ATTENTION, EACH_ENGINE, TOLERANCE, distance, logprobs, write_adapter
 
 # The client calls plain completions deprecated, but both servers offer them.
@@ -35,19 +39,6 @@ def test_act_order_gptq_on_two_ranks_with_two_adapters_at_once(engine, tmp_path)
         answers = list(pool.map(lambda name: served_logprobs(server, adapter=name), names))
     for name, answer in zip(names, answers, strict=True):
         assert distance(answer, wanted[name]) < TOLERANCE, name
-
-
-def test_awq_with_biases_and_a_tied_head_which_vllm_runs_on_its_transformers_backend(engine):
-    model = corpus_folder("awq-gemm-g32-qwen2-bias")
-    with start(engine, model) as server:
-        assert distance(served_logprobs(server), logprobs(model)) < TOLERANCE
-        assert engine != "vllm" or "TransformersForCausalLM" in server.log.read_text()
-
-
-def test_exl3_on_two_ranks_which_cut_its_hadamard_blocks(engine):
-    model = corpus_folder("exl3-qwen2-bias-3bpw-mul1")
-    with start(engine, model, ranks=2) as server:
-        assert distance(served_logprobs(server), logprobs(model)) < TOLERANCE
 
 
 def test_experts_without_enforce_eager(engine):
@@ -92,3 +83,21 @@ class TestBareGguf:
         assert len(set(complete(n=6, top_p=0.95, frequency_penalty=0.1))) > 1
         (token,) = AutoTokenizer.from_pretrained(SMOLLM2).encode(" cat")
         assert complete(logit_bias={str(token): 100}) == [" cat" * 4]
+
+
+@pytest.mark.xdist_group("vllm")
+def test_a_question_about_a_picture_to_smolvlm_from_its_gguf_pair():
+    """With the defaults that users get: bfloat16, and the mmproj file found beside the model."""
+    file = BytesIO()
+    red_circle().save(file, "png")
+    picture = {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{b64encode(file.getvalue()).decode()}"},
+    }
+    chat = [{"role": "user", "content": [picture, {"type": "text", "text": "What colour is the circle?"}]}]
+    flags = ("--max-model-len", 1024, "--enforce-eager", "--mm-processor-kwargs", '{"do_image_splitting": false}')
+    with serve("vllm", smolvlm_pair(), *flags, env=ONE_THREAD) as server:
+        answer = openai_client(server).chat.completions.create(
+            model=MODEL_NAME, messages=chat, max_tokens=12, temperature=0
+        )
+    assert "red" in answer.choices[0].message.content.lower()

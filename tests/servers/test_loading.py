@@ -27,12 +27,18 @@ SOUND = (
     "Mixtral's names",
     "Gemma 3 with a head",
     "Cohere with a copy of its embedding",
+    "AWQ with biases and a tied head",
+    "gpt-oss",
+    "gpt-oss in GPTQ",
+    "scaled experts",
 )
 ADAPTED = (
     "adapter beside experts",
     "adapter on parts of fused layers",
     "adapter on whole fused layers",
     "adapter with a copy of the embedding",
+    "adapter on a packed embedding",
+    "adapter from llama.cpp",
 )
 REFUSALS = {
     "no projection": f"{LAYER}.self_attn.k_proj.weight",
@@ -43,15 +49,10 @@ REFUSALS = {
     "a bias too many, on a dense layer": f"{LAYER}.self_attn.k_proj.bias is not zero",
     "a dense layer too wide": f"{LAYER}.mlp.down_proj is [96, 192]",
     "Cohere with a head": "lm_head.weight differs from the embedding",
-    "pooling": "sentence-transformers",
     "adapter with a changed embedding": "changes base_model.model.model.embed_tokens.base_layer.weight",
     "adapter with DoRA": "dora",
-    "speculation": "does not support speculative decoding",
     "load balancing": "does not support expert load balancing",
-    "adapter on experts": "experts.0.down_proj",
     "adapter where the engine has none": "GPT2LMHeadModel",
-    "adapter on a packed embedding": "embed_tokens",
-    "packed embedding open to adapters": "does not support adapters on a packed embed_tokens",
     "adapter with a trained norm": "input_layernorm",
     "adapter for a rewritten base": "pissa",
 }
@@ -69,13 +70,9 @@ SEAMS = {
         "sglang.srt.lora.lora_manager.LoRAManager.init_lora_modules",
     ),
 }
-OPTIONS = {
-    "vllm": {
-        "speculation": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-        "embeddings": {"enable_lora_embedding_modules": True},
-    },
-    "sglang": {"speculation": {"speculative_algorithm": "NGRAM"}, "embeddings": {"lora_target_modules": ["all"]}},
-}
+EMBEDDING_ADAPTERS = {
+    "options": {"lora_target_modules": ["embed_tokens", "o_proj"]}
+}  # not the head: vLLM then scores no prompt
 
 
 @pytest.fixture(scope="module", params=EACH_ENGINE)
@@ -97,8 +94,6 @@ def models(tmp_path_factory):
     odd = random_gptq(folder / "odd", "qwen3", dense=["k_proj", "down_proj"], **sizes)
     gemma = random_gptq(folder / "gemma", "gemma3_text", **sizes)
     cohere = random_gptq(folder / "cohere", "cohere", **sizes)
-    pooling = edited(GPTQ, folder / "pooling")
-    (pooling / "modules.json").write_text("[]")
 
     def having(source, name, key, values):
         return edited(source, folder / name, lambda tensors: tensors.update({key: values.half()}))
@@ -110,7 +105,7 @@ def models(tmp_path_factory):
         "Cohere with a head": having(cohere, "cohere head", "lm_head.weight", -embedding),
         "a bias too many, on a dense layer": having(odd, "k bias", f"{LAYER}.self_attn.k_proj.bias", torch.ones(32)),
         "a dense layer too wide": having(odd, "wide", f"{LAYER}.mlp.down_proj.weight", torch.ones(96, 192)),
-        "pooling": pooling,
+        "AWQ with biases and a tied head": corpus_folder("awq-gemm-g32-qwen2-bias"),
         "rotated GPTQ": random_gptq(folder / "rotated", rotation="hadamard", **sizes),
         "partly dense with odd sizes": odd,
         "packed tied embedding": model_file("qwen3"),
@@ -140,11 +135,9 @@ def cases(engine, models, tmp_path_factory):
         copy = factor * saved_tensors(GPTQ)["model.embed_tokens.weight"].float()
         tensors = saved_tensors(case["adapter"]) | {"base_model.model.model.embed_tokens.base_layer.weight": copy}
         save_file(tensors, case["adapter"] / "adapter_model.safetensors")
-        # vLLM scores no prompt while the head is open to adapters.
-        return case | {"options": {"lora_target_modules": ["embed_tokens", "o_proj"]}}
+        return case | EMBEDDING_ADAPTERS
 
     return {name: {"model": model} for name, model in models.items()} | {
-        "speculation": {"model": GPTQ, "options": OPTIONS[engine]["speculation"]},
         "load balancing": {"model": MOE, "options": {"enable_eplb": True}},
         "no flag": {"model": corpus_folder("exl3-qwen2-bias-3bpw-mul1"), "options": {"quantization": None}},
         "no flag, dense": {"model": corpus_folder("dense-llama"), "options": {"quantization": None}},
@@ -156,25 +149,17 @@ def cases(engine, models, tmp_path_factory):
         "adapter with a changed embedding": with_embedding(1.1),
         "adapter with DoRA": adapted(GPTQ, ["o_proj"], use_dora=True),
         "adapter with patterns": {"model": GPTQ, "adapter": corpus_folder("lora-rslora-patterns")},
-        "adapter on experts": {"model": MOE, "adapter": expert_adapter(tmp_path_factory.mktemp("lora"))},
-        "adapter on a packed embedding": adapted(gguf, ["embed_tokens", "o_proj"]),
-        "packed embedding open to adapters": {
-            "model": gguf,
-            "adapter": plain,
-            "options": OPTIONS[engine]["embeddings"],
+        "adapter on experts": adapted(MOE, ["down_proj", "q_proj"]),
+        "adapter on a packed embedding": adapted(gguf, ["embed_tokens", "o_proj"]) | EMBEDDING_ADAPTERS,
+        "adapter from llama.cpp": {"model": gguf, "adapter": gguf.with_name("tiny-llama-lora-F16.gguf")},
+        "as on a GPU": {
+            "model": models["scaled experts"],
+            "task": "score_as_on_a_gpu" if engine == "sglang" else "score",
         },
         "adapter with a trained norm": adapted(GPTQ, ["o_proj"], modules_to_save=["input_layernorm"]),
         "adapter for a rewritten base": adapted(GPTQ, ["o_proj"], init_lora_weights="pissa"),
-        **{name: {"model": GPTQ, "adapter": plain, "without": name} for name in SEAMS[engine]},
+        **{name: {"model": GPTQ, "adapter": plain, "task": "score_without", "without": name} for name in SEAMS[engine]},
     }
-
-
-def expert_adapter(folder):
-    name = f"base_model.model.{LAYER}.mlp.experts.0.down_proj"
-    write_adapter(GPTQ, folder, ["down_proj"])
-    tensors = {f"{name}.lora_A.weight": torch.ones(8, 128), f"{name}.lora_B.weight": torch.ones(256, 8)}
-    save_file(tensors, folder / "adapter_model.safetensors")
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -204,19 +189,15 @@ def test_ranks_and_scales_by_module_work_in_vllm_and_are_refused_in_sglang(engin
         assert "an adapter's rank_pattern" in results["adapter with patterns"]
 
 
-def test_a_routed_scaling_factor_works_in_vllm_and_is_refused_in_sglang(engine, cases, results):
+def test_an_adapter_on_experts_works_in_vllm_and_is_refused_in_sglang(engine, cases, results):
     if engine == "vllm":
-        assert distance(results["scaled experts"], logprobs(cases["scaled experts"]["model"])) < TOLERANCE
+        assert_adapted("adapter on experts", cases, results)
     else:
-        assert "does not serve experts with a routed scaling factor" in results["scaled experts"]
+        assert "does not serve adapters on experts in SGLang" in results["adapter on experts"]
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "gpt-oss in GPTQ"])
-def test_gpt_oss_works_in_vllm_and_is_refused_in_sglang(name, engine, cases, results):
-    if engine == "vllm":
-        assert distance(results[name], logprobs(cases[name]["model"])) < TOLERANCE
-    else:
-        assert "GptOssForCausalLM requires" in results[name]  # an attention with sinks
+def test_the_code_that_loads_and_scales_experts_on_a_gpu(cases, results):
+    assert distance(results["as on a GPU"], logprobs(cases["as on a GPU"]["model"])) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", REFUSALS)

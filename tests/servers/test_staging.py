@@ -48,7 +48,6 @@ def test_the_path_that_keys_the_compile_cache_follows_the_weights(tmp_path):
     [
         (GPTQ, {"intermediate_size": 256}, r"mlp\.\w+ is \[\d+, \d+\], but the config makes it \[256, 256\]"),
         (MOE, {"moe_intermediate_size": 64}, r"experts\.\d\.\w+ is .*, but the config makes it"),
-        (GPTQ, {"vision_config": {}}, "is a vision model"),
     ],
 )
 def test_refusals_before_the_engine_starts(source, change, message, tmp_path):

@@ -1,6 +1,7 @@
 """What takes too long for `make test-servers`: every checkpoint in both engines, and the rarer ways to split one."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -9,7 +10,7 @@ from tests.gguf.files import MODELS, model_file
 from tests.servers.checkpoints import FAMILIES, GPT_OSS, GPTQ, MOE, around_layer, plain_gguf, random_gptq
 from tests.servers.client import served_logprobs, start
 from tests.servers.in_process import score_all
-from tests.servers.reference import EACH_ENGINE, TOLERANCE, distance, logprobs, write_adapter
+from tests.servers.reference import EACH_ENGINE, IDS, TOLERANCE, distance, logprobs, write_adapter
 from tests.transformers.test_architectures import mxfp4_gpt_oss
 
 pytestmark = pytest.mark.sweep
@@ -21,7 +22,6 @@ ADAPTED = {
 }
 # What the engine's own model code lacks, whatever the weights.
 ENGINE_LIMITS = {
-    ("sglang", "gemma2.gguf"): "torch_native attention has no soft cap",
     ("sglang", "llama-dense.gguf"): "Llama has no MLP biases",
     ("sglang", "llama-fused.gguf"): "Llama has no MLP biases",
     ("sglang", "phi3-longrope.gguf"): "LongRoPE cannot be partial",
@@ -71,6 +71,28 @@ def test_architectures_and_adapters_match_transformers(name, engine, cases, resu
     if reason := ENGINE_LIMITS.get((engine, name)):
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     assert distance(results[name], logprobs(cases[name]["model"], adapter=cases[name].get("adapter"))) < TOLERANCE
+
+
+def test_awq_with_biases_and_a_tied_head_which_vllm_runs_on_its_transformers_backend(engine):
+    model = corpus_folder("awq-gemm-g32-qwen2-bias")
+    with start(engine, model) as server:
+        assert distance(served_logprobs(server), logprobs(model)) < TOLERANCE
+        assert engine != "vllm" or "TransformersForCausalLM" in server.log.read_text()
+
+
+def test_exl3_on_two_ranks_which_cut_its_hadamard_blocks(engine):
+    model = corpus_folder("exl3-qwen2-bias-3bpw-mul1")
+    with start(engine, model, ranks=2) as server:
+        assert distance(served_logprobs(server), logprobs(model)) < TOLERANCE
+
+
+@pytest.mark.parametrize("by_expert", [False, True])
+def test_experts_under_data_parallelism_in_vllm(by_expert):
+    flags = ["--data-parallel-size", 2, *(EXPERT_PARALLEL["vllm"] if by_expert else [])]
+    with start("vllm", MOE, *flags) as server, ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(lambda length: served_logprobs(server, IDS[:length]), range(7, 13)))
+    for answer in answers:
+        assert distance(answer, logprobs(MOE)[: len(answer)]) < TOLERANCE
 
 
 @pytest.mark.parametrize("split", ["tensor", "expert"])

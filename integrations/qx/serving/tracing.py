@@ -8,8 +8,10 @@ rules here.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -54,6 +56,33 @@ class Source:
 
 
 @dataclass(eq=False)
+class Joined:
+    """Matrices whose rows follow one another, of which some are packed: a stack of experts, or a fused layer."""
+
+    name: str
+    size: tuple[int, int]
+    members: list[torch.Tensor]
+    starts: list[int]  # the first row of each
+
+    @classmethod
+    def of(cls, members: Sequence[torch.Tensor]) -> torch.Tensor:
+        packed = next((member for member in members if isinstance(member, StandIn)), None)
+        if packed is None:
+            return torch.cat(list(members))
+        *starts, rows = accumulate(map(len, members), initial=0)
+        return StandIn.of(cls(packed.owner.name, (rows, packed.shape[1]), list(members), starts), packed.dtype)
+
+    def cuts(self, region: Region) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Each member's share of a region, and the region's rows that it takes."""
+        rows, columns = region
+        for index in range(bisect_right(self.starts, rows.start) - 1, bisect_left(self.starts, rows.stop)):
+            member, first = self.members[index], self.starts[index]
+            start, stop = max(rows.start, first), min(rows.stop, first + len(member))
+            share = member[start - first : stop - first, columns.start : columns.stop]
+            yield slice(start - rows.start, stop - rows.start), share
+
+
+@dataclass(eq=False)
 class Target:
     """A weight of the engine's model, and what has been written to it."""
 
@@ -71,7 +100,7 @@ class TracedTensor(torch.Tensor):
     owner: Any
 
     @classmethod
-    def like(cls, geometry: torch.Tensor, owner: Source | Target) -> Self:
+    def like(cls, geometry: torch.Tensor, owner: Source | Joined | Target) -> Self:
         tensor = torch.Tensor._make_wrapper_subclass(
             cls, geometry.shape, geometry.stride(), geometry.storage_offset(), dtype=geometry.dtype, device=CPU
         )
@@ -105,8 +134,10 @@ class TracedTensor(torch.Tensor):
             geometry = first.viewing(torch.empty(first.owner.size, dtype=first.dtype, device="meta"))
             result = func(geometry, *args[1:], **kwargs)
             return tree_map_only(torch.Tensor, lambda view: first.like(view, first.owner), result)
-        if isinstance(first, StandIn) and func is aten.clone.default and first.region():
+        if isinstance(first, StandIn) and func is aten.clone.default and first.is_upright():
             return first.like(first, first.owner)  # `contiguous()` of a cut; nothing can write to either
+        if func is aten.cat.default and _stack_as_rows(*args, **kwargs):
+            return Joined.of(first)
         if isinstance(first, Blank) and func is aten.copy_.default:
             first.record(args[1])
             return first
@@ -124,15 +155,27 @@ class TracedTensor(torch.Tensor):
         raise NotImplementedError
 
 
-class StandIn(TracedTensor):
-    owner: Source
+def _stack_as_rows(tensors: Sequence[torch.Tensor], dim: int = 0) -> bool:
+    is_alike = all(tensor.ndim == 2 and tensor.shape[1] == tensors[0].shape[1] for tensor in tensors)
+    traced = [tensor for tensor in tensors if isinstance(tensor, TracedTensor)]
+    return dim in (0, -2) and is_alike and all(isinstance(tensor, StandIn) and tensor.region() for tensor in traced)
 
+
+class StandIn(TracedTensor):
     @classmethod
-    def of(cls, source: Source, dtype: torch.dtype) -> StandIn:
+    def of(cls, source: Source | Joined, dtype: torch.dtype) -> StandIn:
         return cls.like(torch.empty(source.size, dtype=dtype, device="meta"), source)
+
+    def is_upright(self) -> bool:
+        """Whether it is a rectangle of the matrix, or a stack of such."""
+        matrix: Any = self[0] if self.ndim == 3 and len(self) else self
+        return matrix.region() is not None
 
     def dense(self) -> torch.Tensor:
         """The values, for an engine that computes with a weight or keeps it outside its quantizable layers."""
+        if isinstance(self.owner, Joined):
+            members = tree_map_only(StandIn, StandIn.dense, self.owner.members)
+            return self.viewing(torch.cat(members).to(self.dtype))
         self.owner.used = self.owner.expanded = True
         weight = self.owner.load()
         return self.viewing(ops.dequantize(weight.data, weight.layout, self.dtype).contiguous())
@@ -155,7 +198,8 @@ class Blank(TracedTensor):
         """A parameter with the shape and loader attributes of another."""
         target = Target(name, (parameter.shape[:-1].numel(), parameter.shape[-1]), device=device)
         blank = cls.like(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"), target)
-        vars(blank).update(vars(parameter), _is_param=True)  # torch's mark of a parameter of a tensor subclass
+        vars(blank).update(vars(parameter), owner=target)
+        vars(blank)["_is_param"] = True  # torch's mark of a parameter of a tensor subclass
         return blank
 
     def dense(self) -> torch.Tensor:
@@ -163,7 +207,7 @@ class Blank(TracedTensor):
 
     def record(self, value: torch.Tensor | None) -> None:
         """Note that this view was filled with `value`, or with zeros."""
-        if isinstance(value, StandIn):
+        if isinstance(value, StandIn) and isinstance(value.owner, Source):
             value.owner.used = True
         if self.numel() == 0:
             return
@@ -177,6 +221,9 @@ class Blank(TracedTensor):
             raise CheckpointError(f"the engine fills {self.owner.name} in an order that qx cannot follow")
         if value is None:
             self.owner.zeros.append(region)
+        elif isinstance(value, StandIn) and isinstance(value.owner, Joined) and (part := value.region()):
+            for rows, share in value.owner.cuts(part):
+                self[rows].record(share)  # type: ignore[attr-defined]
         elif isinstance(value, StandIn) and (part := value.region()):
             cut = value.cut(part)
             uploaded = PackedWeight(cut.layout, cut.data.to(self.owner.device))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from qx import cpu_setup
 from qx.seams import engine_seams
 from qx.serving.support import NAME
 
@@ -25,6 +26,10 @@ def register() -> None:
         pkgutil.resolve_name(RESOLVE)  # the registry would only log that it is gone
         add_quantization_method_choices([NAME])
         HookRegistry.register(RESOLVE, _attach_if_asked, HookType.AROUND)
+    if cpu_setup.is_switched_on():
+        from qx.cpu_setup.sglang import install
+
+        install()
 
 
 def _attach_if_asked(resolve: Callable[[Any], None], arguments: Any) -> None:

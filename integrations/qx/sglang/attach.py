@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import pkgutil
 from functools import cache
 from typing import Any
@@ -10,14 +11,18 @@ from sglang.srt.layers.quantization import CPU_QUANTIZATION_METHODS, QUANTIZATIO
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.server_args import ServerArgs
 
+from qx.serving.drafts import require_draft_block, stage_draft
+from qx.serving.models import SGLANG
 from qx.serving.staging import is_staged, stage
-from qx.serving.support import NAME, refuse_features
+from qx.serving.support import NAME, mmproj_option, refuse_features
 from qx.sglang import lora
-from qx.sglang.loader import choose_loader
+from qx.sglang.loader import choose_loader, reload
 from qx.sglang.methods import QxQuantizationConfig
 
 HOOKS: dict[str, Any] = {
     "sglang.srt.model_loader.loader.get_model_loader": choose_loader,
+    "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater.update_weights_from_disk": reload,
+    "sglang.srt.lora.lora_config.LoRAConfig.__init__": lora.convert_gguf,
     "sglang.srt.lora.lora_config.load_adapter_config": lora.read_config,
     "sglang.srt.lora.lora.LoRAAdapter.__init__": lora.follow_config,
     "sglang.srt.lora.lora.LoRAAdapter._process_weight": lora.check_tensor,
@@ -40,9 +45,8 @@ def redirect(arguments: ServerArgs) -> None:
     if is_staged(arguments.model_path):
         return
     refuse_features(
-        "SGLang",
+        SGLANG,
         {
-            "speculative decoding": arguments.speculative_algorithm,
             "offloading weights (--cpu-offload-gb, --offload-group-size)": (
                 arguments.cpu_offload_gb > 0 or arguments.offload_group_size > 0
             ),
@@ -55,14 +59,32 @@ def redirect(arguments: ServerArgs) -> None:
         },
     )
     own_tokenizer = arguments.tokenizer_path in (None, arguments.model_path)
+    extra = arguments.model_loader_extra_config or {}
     staged = stage(
         arguments.model_path,
+        engine=SGLANG,
+        mmproj_file=mmproj_option(json.loads(extra) if isinstance(extra, str) else extra),
         with_tokenizer=own_tokenizer and not arguments.skip_tokenizer_init,
         revision=arguments.revision,
         cache_dir=arguments.download_dir,
     )
+    arguments.model_loader_extra_config = "{}"
+    _redirect_draft(arguments, staged.folder)
     # In a request, a colon names an adapter.
     arguments.served_model_name = arguments.served_model_name or arguments.model_path.replace(":", "/")
     if own_tokenizer:
         arguments.tokenizer_path = staged.tokenizer
     arguments.model_path, arguments.load_format = staged.folder, "auto"
+
+
+def _redirect_draft(arguments: ServerArgs, target: str) -> None:
+    """A packed draft is staged too. A dense one is SGLang's to load, and would else get the target's quantization."""
+    algorithm, draft = str(arguments.speculative_algorithm).upper(), arguments.speculative_draft_model_path
+    if algorithm in ("NEXTN", "EAGLE") and draft in (None, arguments.model_path):
+        require_draft_block(arguments.model_path, target)
+        arguments.speculative_draft_model_path = target
+    elif draft:
+        revision = arguments.speculative_draft_model_revision
+        staged = stage_draft(draft, SGLANG, revision=revision, cache_dir=arguments.download_dir)
+        arguments.speculative_draft_model_path = staged or draft
+        arguments.speculative_draft_model_quantization = NAME if staged else "unquant"

@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.lora.lora import LoRAAdapter
+from sglang.srt.lora.lora_config import load_adapter_config
 from sglang.srt.lora.lora_manager import LoRAManager
+from sglang.srt.runtime_context import get_lora, get_server_args
 
 from quant_methods.checkpoint.documents import read_json
 from quant_methods.checkpoint.handover import ADAPTER_CONFIG
 from qx.fusions import FUSIONS
 from qx.seams import engine_seams
-from qx.serving.adapters import refuse_changed_copy
+from qx.serving.adapters import peft_folder, refuse_changed_copy
 from qx.serving.support import refuse_expert_adapters, refuse_features
 
 # What an adapter's config may ask of PEFT, and SGLang would pass over.
@@ -37,6 +37,25 @@ BASE_REWRITING_INITS = ("pissa", "olora", "corda", "loftq")
 KNOWN_TENSORS = re.compile(r"\.(lora_[AB]\.weight|lora_embedding_[AB]|(embed_tokens|lm_head)\.base_layer\.weight)$")
 
 
+def adapted_modules(arguments: Any) -> set[str]:
+    """Whether the embedding and the head are open to adapters, by the flag or by the adapters given at the start."""
+    targets = list(arguments.lora_target_modules or ())
+    if not targets:
+        for adapter in get_lora().lora_paths or ():
+            stated = (
+                load_adapter_config(peft_folder(adapter.lora_path, arguments.model_path)).get("target_modules") or ()
+            )
+            targets += [stated] if isinstance(stated, str) else stated
+    names = {target.rpartition(".")[2] for target in targets}
+    return {"embed_tokens", "lm_head"} if "all" in names else names
+
+
+def convert_gguf(
+    initialize: Callable[..., None], config: Any, path: str | None = None, *args: Any, **kwargs: Any
+) -> None:
+    initialize(config, path and peft_folder(path, get_server_args().model_path), *args, **kwargs)
+
+
 def read_config(load: Callable[[str], dict[str, Any]], path: str) -> dict[str, Any]:
     file = Path(path, ADAPTER_CONFIG)
     return read_json(file) if file.is_file() else load(path)
@@ -47,7 +66,7 @@ def follow_config(initialize: Callable[..., None], adapter: LoRAAdapter, *args: 
     """SGLang takes every adapter for a plain LoRA with one scale, alpha / r."""
     initialize(adapter, *args, **kwargs)
     config, path = adapter.config.hf_config, adapter.config.path
-    refuse_expert_adapters(f"the adapter {path}", config.get("target_parameters") or ())
+    refuse_expert_adapters(f"the adapter {path}", config.get("target_parameters") or (), "in SGLang")
     asked = {key: config.get(key) for key in IGNORED_OPTIONS}
     init = config.get("init_lora_weights")
     asked[f"init_lora_weights={init}"] = str(init).lower().startswith(BASE_REWRITING_INITS)
@@ -59,7 +78,7 @@ def follow_config(initialize: Callable[..., None], adapter: LoRAAdapter, *args: 
 @engine_seams("sglang")
 def check_tensor(process: Callable[..., None], adapter: LoRAAdapter, name: str, tensor: Any, *args: Any) -> None:
     """SGLang adapts experts inside its own MoE kernels only, and drops the tensors that it has no place for."""
-    refuse_expert_adapters(f"the adapter {adapter.config.path}", [name])
+    refuse_expert_adapters(f"the adapter {adapter.config.path}", [name], "in SGLang")
     refuse_features("SGLang", {f"the tensor {name} of {adapter.config.path}": not KNOWN_TENSORS.search(name)})
     refuse_changed_copy(f"the adapter {adapter.config.path}", name, tensor, adapter.base_model.qx_folder)
     process(adapter, name, tensor, *args)
@@ -106,17 +125,4 @@ def wrap_layers(wrap: Callable[[LoRAManager], None], manager: LoRAManager) -> No
     )
     wanted = getattr(model, "should_apply_lora", lambda name: True)
     model.should_apply_lora = lambda name: not isinstance(modules.get(name), FusedMoE) and wanted(name)
-    if not torch.accelerator.is_available():
-        _ignore_pinning()
     wrap(manager)
-
-
-@cache
-def _ignore_pinning() -> None:
-    """SGLang's LoRA code asks for pinned memory, which torch refuses when there is no accelerator."""
-
-    def unpinned(create: Callable[..., torch.Tensor], *args: Any, pin_memory: bool = False, **kwargs: Any) -> Any:
-        return create(*args, **kwargs)
-
-    torch.Tensor.pin_memory = lambda tensor: tensor  # type: ignore[method-assign, assignment, misc]
-    torch.tensor, torch.zeros = partial(unpinned, torch.tensor), partial(unpinned, torch.zeros)

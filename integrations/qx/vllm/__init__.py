@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
+from qx import cpu_setup
 from qx.seams import engine_seams, wrap
 from qx.serving.support import NAME
 
@@ -20,7 +24,7 @@ def register() -> None:
 
         wrap(EngineArgs, "create_engine_config", _redirect_if_asked)
         wrap(EngineArgs, "create_model_config", _redirect_if_asked)
-        import qx.vllm.loader  # noqa: F401
+        import qx.vllm.loader  # noqa: F401  (it only adds qx's names to vLLM's registries)
 
 
 def _redirect_if_asked(create: Callable[..., Any], arguments: Any, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +37,10 @@ def _redirect_if_asked(create: Callable[..., Any], arguments: Any, *args: Any, *
 
 
 def detect_platform() -> str | None:
-    """Offer the plain-torch CPU platform when neither vLLM nor another plugin has one for this machine."""
+    """Offer the CPU set-up if qx was asked for, and neither vLLM nor another plugin has a platform for this machine."""
+    if not (cpu_setup.is_switched_on() or _has_flag(sys.argv)):
+        return None
+
     from vllm.platforms import builtin_platform_plugins
     from vllm.plugins import PLATFORM_PLUGINS_GROUP, load_plugins_by_group
 
@@ -44,4 +51,11 @@ def detect_platform() -> str | None:
                 return None
         except Exception:  # as vLLM reads it: that platform is absent
             continue
-    return "qx.vllm.cpu.platform.TorchCpuPlatform"
+    os.environ[cpu_setup.SWITCH] = "1"  # for the workers
+    return "qx.cpu_setup.vllm.platform.TorchCpuPlatform"
+
+
+def _has_flag(command: list[str]) -> bool:
+    """vLLM chooses its platform before it parses its arguments."""
+    words = [word for argument in command for word in argument.split("=", 1)]
+    return any(flag in ("--quantization", "-q") and value == NAME for flag, value in pairwise(words))

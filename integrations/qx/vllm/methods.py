@@ -7,32 +7,34 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
-from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from quant_methods.kernels.reference.experts import CLAMPED_SWIGLU
-from qx.serving.layers import PackedConfig, PackedExpertsMethod, PackedLinearMethod
-from qx.serving.support import NAME
+from qx.serving.experts import SQUARED_RELU, ServedExpertsMethod
+from qx.serving.layers import PackedConfig, PackedLinearMethod
+from qx.serving.support import NAME, is_read_by_engine
 
 
 class QxLinearMethod(PackedLinearMethod, LinearMethodBase):
     pass
 
 
-class QxExpertsMethod(PackedExpertsMethod, FusedMoEMethodBase):
+class QxExpertsMethod(ServedExpertsMethod, FusedMoEMethodBase):
+    adapters: Any = None  # the layer that holds them, if the experts are open to adapters
+
     def __init__(self, layer: RoutedExperts) -> None:
         super().__init__(layer.moe_config)
+        activation = SQUARED_RELU if layer.activation.value == "relu2_no_mul" else layer.activation.value
         unsupported = {
             "biases and a plain gate, or gpt-oss's gate and no biases": (
-                self.moe.has_bias != (layer.activation.value == CLAMPED_SWIGLU)
+                self.moe.has_bias != (activation == CLAMPED_SWIGLU)
             ),
             "a clamped or shifted gate": layer.swiglu_limit or layer.swiglu_alpha or layer.swiglu_beta,
-            "routing weights on their input": layer.apply_router_weight_on_input,
-            "data parallelism": self.moe.dp_size > 1,
         }
-        self.configure(layer.layer_name, layer.activation.value, unsupported)
+        self.configure(layer.layer_name, activation, unsupported)
+        self.weighs_inputs = layer.apply_router_weight_on_input
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         return None
@@ -43,12 +45,15 @@ class QxExpertsMethod(PackedExpertsMethod, FusedMoEMethodBase):
         # Under expert parallelism, the experts of other ranks map to -1. vLLM's own kernels apply the map themselves.
         if layer.expert_map is not None and layer.qx_executor is None:
             topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
+        if self.adapters and (adapted := self.adapters.run(x, topk_ids, topk_weights)) is not None:
+            return adapted
         return self.run(layer, x, topk_ids, topk_weights)
 
 
 @register_quantization_config(NAME)
 class QxQuantizationConfig(PackedConfig, QuantizationConfig):
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QxLinearMethod | QxExpertsMethod | None:
-        if isinstance(layer, LinearBase | VocabParallelEmbedding):
-            return QxLinearMethod()
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> LinearMethodBase | QxExpertsMethod | None:
+        """Embeddings and heads get theirs from the loader, since most models build them without this config."""
+        if isinstance(layer, LinearBase):
+            return UnquantizedLinearMethod() if is_read_by_engine(prefix) else QxLinearMethod()
         return QxExpertsMethod(layer) if isinstance(layer, RoutedExperts) else None

@@ -27,10 +27,10 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         logger.warning_once("vLLM has no platform for this machine, so it runs on qx's plain-torch CPU platform")
-        if vllm_config.speculative_config or vllm_config.cache_config.cache_dtype.startswith("fp8"):
-            raise ValueError("qx's CPU platform supports neither speculative decoding nor an FP8 key-value cache")
+        if vllm_config.cache_config.cache_dtype.startswith("fp8"):
+            raise ValueError("qx's CPU set-up has no FP8 key-value cache")
         if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = "qx.vllm.cpu.worker.TorchCpuWorker"
+            vllm_config.parallel_config.worker_cls = "qx.cpu_setup.vllm.worker.TorchCpuWorker"
         vllm_config.compilation_config.custom_ops = ["none"]
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         super().check_and_update_config(vllm_config)

@@ -18,6 +18,7 @@ __all__ = [
     "gather_block_table_cpu",
     "get_prompt_logprobs_token_ids_cpu",
     "post_update_cpu",
+    "prepare_mrope_positions_cpu",
     "prepare_pos_seq_lens_cpu",
     "prepare_prefill_inputs_cpu",
 ]
@@ -80,6 +81,25 @@ def prepare_pos_seq_lens_cpu(slots: Tensor, starts: Tensor, done: Tensor, positi
     positions[: len(owners)] = done[owners] + offsets
     lengths.zero_()
     lengths[: len(slots)] = done[slots] + starts[: len(slots) + 1].diff()
+
+
+def prepare_mrope_positions_cpu(
+    positions: Tensor,
+    prompts: Tensor,
+    shifts: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    prompt_lengths: Tensor,
+    done: Tensor,
+) -> None:
+    """A picture's tokens have a position on each axis. After the prompt, all axes count on together."""
+    axes = len(positions)
+    for slot, start, stop in _requests(slots, starts):
+        first = int(done[slot])
+        if first < prompt_lengths[slot]:
+            positions[:, start:stop] = prompts[axes * slot : axes * (slot + 1), first : first + stop - start]
+        else:
+            positions[:, start:stop] = torch.arange(first, first + stop - start) + shifts[slot]
 
 
 def combine_sampled_and_draft_tokens_cpu(

@@ -1,0 +1,1 @@
+"""vLLM's CPU platform and worker, with torch behind the operators of its missing extension."""
