@@ -20,10 +20,8 @@ from sglang.srt.layers.quantization.compressed_tensors.schemes import (
     compressed_tensors_w8a16_fp8,
     compressed_tensors_wNa16,
 )
-from sglang.srt.plugins import load_plugins
 
 from quant_methods.kernels import ops
-from qx.sglang import register
 
 CALL_MARLIN = (
     "layers.quantization.marlin_utils",
@@ -85,10 +83,8 @@ def outcome(case):
 
 
 if __name__ == "__main__":
-    register()
-    load_plugins()
+    in_process_sglang.prepare()
     install()
-    in_process_sglang.model_batch.get_tokenizer = lambda *args, **kwargs: None
     cases = json.loads(Path(sys.argv[1]).read_text())
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         results = dict(zip(cases, pool.map(outcome, cases.values(), chunksize=1), strict=True))

@@ -162,6 +162,7 @@ install()  # in the workers too, which import this file
 
 if __name__ == "__main__":
     gc.collect = lambda *_: 0
+    in_process_vllm.registry._run_in_subprocess = lambda inspect: inspect()
     register()
     results = {}
     for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
