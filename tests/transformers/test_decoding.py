@@ -66,6 +66,27 @@ def test_a_padded_batch_is_replayed(checkpoint, dtype):
     check_same(model)
 
 
+@pytest.mark.parametrize(("model_type", "config"), [("llama", {}), ("mistral", {"sliding_window": 7})])
+def test_steps_of_several_tokens_are_replayed_once_they_recur(model_type, config, tmp_path):
+    tiny_dense(tmp_path, model_type, **config)
+    model, ids = load(tmp_path, torch.float16, QxConfig(**ROUND)), torch.randint(3, 90, (2, 30))
+    cache = DynamicCache(config=model.config)
+    with counting_runs() as runs, torch.no_grad():
+        found = torch.cat([model(piece, past_key_values=cache).logits for piece in ids.split(3, 1)], 1)
+        assert relative_error(found, model(ids).logits) < 0.01
+    assert runs[-3:] == [model.config.num_hidden_layers] * 3
+
+
+def test_speculation_gives_the_scores_of_plain_decoding(model):
+    options = {"max_new_tokens": 40, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    prompt = torch.randint(3, 200, (1, 150))
+    with counting_runs() as runs:
+        output = model.generate(prompt, assistant_model=load(GPTQ, torch.float16), num_assistant_tokens=2, **options)
+    with torch.no_grad():
+        wanted = model(output.sequences).logits[0, 149:-1]
+    assert relative_error(torch.cat(output.logits), wanted) < 0.02 and runs
+
+
 def test_a_cache_outgrows_its_room(model):
     assert len(check_same(model, steps=70)) == 69
 

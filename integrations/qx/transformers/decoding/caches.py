@@ -67,25 +67,25 @@ def can_append(layer: Any) -> bool:
     return is_known and "update" not in vars(layer) and type(layer.keys) is Tensor and layer.keys.ndim == 4
 
 
-def extended(past: Tensor) -> Tensor:
-    """The same positions and one more, which is yet to be written."""
+def extended(past: Tensor, count: int) -> Tensor:
+    """The same positions and `count` more, which are yet to be written."""
     batch, heads, length, width = past.shape
     room, address = vars(past).pop(ROOM, (0, 0))
-    if room and address == past.data_ptr():
-        longer = past.as_strided((batch, heads, length + 1, width), past.stride())
+    if room >= count and address == past.data_ptr():
+        longer = past.as_strided((batch, heads, length + count, width), past.stride())
     else:
         room = max(LEAST_ROOM, length // 12)
         buffer = past.new_zeros(batch, heads, length + room, width)
         buffer[:, :, :length] = past
-        longer = buffer[:, :, : length + 1]
-    vars(longer)[ROOM] = room - 1, longer.data_ptr()
+        longer = buffer[:, :, : length + count]
+    vars(longer)[ROOM] = room - count, longer.data_ptr()
     return longer
 
 
-def store(layer: Any, keys: Tensor, values: Tensor) -> None:
+def store(layer: Any, keys: Tensor, values: Tensor, count: int) -> None:
     """Leave the layer as its `update` would, had that returned these."""
     if type(layer) in SLIDING:
-        layer.cumulative_length += 1
+        layer.cumulative_length += count
         keys, values = _latest(keys, layer.sliding_window - 1), _latest(values, layer.sliding_window - 1)
     layer.keys, layer.values = keys, values
 

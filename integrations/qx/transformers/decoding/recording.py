@@ -1,4 +1,4 @@
-"""One decoder layer on one token: recording it, checking the recording, and binding it to a later token."""
+"""One decoder layer on one step: recording it, checking the recording, and binding it to a later step."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ class Recording:
     program: Program
     result: Any  # pending tensors, arranged as the layer gives them
 
-    def __init__(self) -> None:
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens  # in each row
         # What fills the slots after the arguments: a state, or the keys and the values of a layer of the cache.
         self.sources: list[caches.StatePlace | int] = []
         # Gemma's layers leave their keys and values in an argument: its name, the key, and their slots.
@@ -44,12 +45,12 @@ class Recording:
             layer = cache.layers[source]
             if not caches.can_append(layer):
                 return False
-            tensors += caches.extended(layer.keys), caches.extended(layer.values)
+            tensors += caches.extended(layer.keys, self.tokens), caches.extended(layer.values, self.tokens)
             appended.append((layer, *tensors[-2:]))
         if not self.program.bind(tensors):
             return False
         for layer, keys, values in appended:
-            caches.store(layer, keys, values)
+            caches.store(layer, keys, values, self.tokens)
         for name, key, slots in self.shared:
             kwargs[name][key] = tuple([tensors[slot] for slot in slots])
         return True
@@ -58,8 +59,10 @@ class Recording:
 class Recorder:
     """Runs a layer's own code once, and makes a recording of it on the side."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], parameters: list[Tensor], cache: Any) -> None:
-        self.args, self.kwargs, self.cache = args, kwargs, cache
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], parameters: list[Tensor], cache: Any, tokens: int
+    ) -> None:
+        self.args, self.kwargs, self.cache, self.tokens = args, kwargs, cache, tokens
         self.arguments: list[Tensor] = []
         flatten((args, kwargs), self.arguments)
         self.mappings = {name: dict(value) for name, value in kwargs.items() if isinstance(value, Mapping)}
@@ -100,9 +103,8 @@ class Recorder:
             layers = self.cache.layers
             is_plain = layer_idx < len(layers) and caches.can_append(layers[layer_idx])
             all_keys, all_values = type(self.cache).update(self.cache, keys, values, layer_idx, *args, **kwargs)
-            is_plain = (
-                is_plain and keys.shape[2] == 1 and (keys.dtype, values.dtype) == (all_keys.dtype, all_values.dtype)
-            )
+            is_plain = is_plain and keys.shape[2] == values.shape[2] == self.tokens
+            is_plain = is_plain and (keys.dtype, values.dtype) == (all_keys.dtype, all_values.dtype)
             if not is_plain or layer_idx in self.appended.values():
                 self.trace.give_up("its cache cannot be appended to in place")
             else:
@@ -117,7 +119,7 @@ class Recorder:
         is_flat = type(self.result) is tuple and all(item in (Tensor, None) for item in structure)  # type: ignore[attr-defined]
         if structure is not Tensor and not is_flat:
             raise NotRecordable("it gives more than tensors")
-        recording = Recording()
+        recording = Recording(self.tokens)
         recording.program, outputs = self.trace.finish(results)
         places = {id(state): place for place, state in self.states.items()}
         for slot, tensor in enumerate(self.trace.inputs):
@@ -149,7 +151,7 @@ class Recorder:
         queue.make_room(program)
         tensors = list(self.trace.inputs)
         tensors[SCRATCH] = queue.scratch.fill_(0xFF)
-        written = [tensors[slot + offset][:, :, -1] for slot in self.appended for offset in (0, 1)]
+        written = [tensors[slot + offset][:, :, -self.tokens :] for slot in self.appended for offset in (0, 1)]
         wanted = [position.clone() for position in written]
         for position in written:
             position.fill_(torch.nan)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import threading
+from collections import Counter
 from collections.abc import Hashable
 from functools import cache, partial
 from typing import Any
@@ -18,6 +19,7 @@ from transformers import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.output_capturing import _active_collector
 
+from quant_methods.kernels.cpu.layers import FEW_QUERIES
 from quant_methods.kernels.cpu.replay.program import Queue
 from quant_methods.kernels.cpu.replay.steps import NotRecordable
 from qx.transformers.batches import collector_paused
@@ -33,8 +35,9 @@ from qx.transformers.shortcuts.base import HALVES, Shortcut
 IS_ENABLED = os.environ.get("QX_REPLAY", "1").lower() not in ("0", "false", "no", "off")
 CACHE_NAMES = {"cache", "past_key_values", "cache_params"}
 MOST_ROWS = 64  # with more, Python's share of a step is nothing
-MOST_TRIES = 4  # to record a layer, for each prompt
-MOST_RECORDINGS = 8  # of a layer, for different batch sizes and masks
+RARE = 3  # steps of several tokens, as speculation takes, are recorded once their length has come up more often
+MOST_TRIES = 8  # to record a layer, for each prompt
+MOST_RECORDINGS = 12  # of a layer, for different batch sizes, lengths and masks
 
 
 class _Current(threading.local):
@@ -49,7 +52,7 @@ class LayerState:
         self.guard = LayerGuard(layer)
         self.recordings: dict[Hashable, Recording | None] = {}  # None where the layer cannot be recorded
         self.tries = tries
-        self.last_token = -1
+        self.last_step = -1
 
 
 class Replay:
@@ -64,7 +67,8 @@ class Replay:
         self.has_hooks = False
         self.queue = Queue()
         self.cache: Any = None
-        self.token = 0
+        self.tokens = 1  # in each row of this step
+        self.step = 0
 
     def refresh(self, owner: nn.Module, is_new_prompt: bool) -> None:
         checks_experts = is_new_prompt or self.assignments != Assignments.count
@@ -91,12 +95,12 @@ class Replay:
     def call(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state = self.states.get(layer)
         # A program is bound to one call at a time, and a model may go through a layer twice.
-        if state is None or state.last_token == self.token or _active_collector.get():
+        if state is None or state.last_step == self.step or _active_collector.get():
             return self._run_own_code(layer, args, kwargs)
-        state.last_token = self.token
+        state.last_step = self.step
         tensors = [self.queue.scratch]
         try:
-            key = flatten(args, tensors), flatten(kwargs, tensors), tensors[1].shape, tensors[1].dtype
+            key = self.tokens, flatten(args, tensors), flatten(kwargs, tensors), tensors[1].shape, tensors[1].dtype
         except (NotRecordable, IndexError):
             return self._run_own_code(layer, args, kwargs)
         recording = state.recordings.get(key)
@@ -120,7 +124,7 @@ class Replay:
         state.tries += 1
         if len(state.recordings) >= MOST_RECORDINGS:
             del state.recordings[next(iter(state.recordings))]
-        recorder = Recorder(settled(args), _settled_options(kwargs), state.guard.tensors, self.cache)
+        recorder = Recorder(settled(args), _settled_options(kwargs), state.guard.tensors, self.cache, self.tokens)
         result = recorder.run(partial(type(layer).forward, layer))
         try:
             state.recordings[key] = recorder.finish(self.queue)
@@ -151,6 +155,7 @@ class Stack(Shortcut):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.replay: Replay | None = None
+        self.steps_seen: Counter[int] = Counter()  # by their tokens in a row
         self.lock = threading.Lock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -173,7 +178,9 @@ class Stack(Shortcut):
 
     def _replay_for(self, owner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay | None:
         past = next((value for value in kwargs.values() if isinstance(value, Cache)), None)
-        is_step = IS_ENABLED and not owner.training and _is_one_token(args, kwargs) and caches.has_past(past)
+        tokens = _count_tokens(args, kwargs) if IS_ENABLED and not owner.training and caches.has_past(past) else 0
+        self.steps_seen[tokens] += 1
+        is_step = tokens == 1 or (tokens > 1 and self.steps_seen[tokens] > RARE)
         layers = layers_of(owner)
         if self.replay is not None and self.replay.layers != layers:
             self.replay = None
@@ -186,20 +193,22 @@ class Stack(Shortcut):
         if not is_step or self.replay.has_hooks or self.replay.code.obstacle:
             return None
         self.replay.cache = past
-        self.replay.token += 1
+        self.replay.tokens = tokens
+        self.replay.step += 1
         return self.replay
 
 
-def _is_one_token(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether it is plain inference on a CPU, on one token for each row, that wants only the last hidden states."""
+def _count_tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """In each row. 0 unless it is plain inference on a CPU, on a few tokens, that wants only the last hidden states."""
     x = args[0] if args else kwargs.get("input_ids")
     x = kwargs.get("inputs_embeds") if x is None else x
-    if type(x) is not Tensor or not x.is_cpu or x.ndim < 2 or x.shape[1] != 1 or not 0 < x.shape[0] <= MOST_ROWS:
-        return False
-    is_watched = (
-        is_grad_enabled() or _len_torch_dispatch_stack() or _len_torch_function_stack() or torch.jit.is_tracing()
-    )
-    return not (is_watched or torch.is_autocast_enabled("cpu") or asks_for_inner_outputs(kwargs))
+    if type(x) is not Tensor or not x.is_cpu or x.ndim < 2:
+        return 0
+    batch, tokens = x.shape[:2]
+    if tokens > FEW_QUERIES or not 0 < batch * tokens <= MOST_ROWS or asks_for_inner_outputs(kwargs):
+        return 0
+    is_watched = _len_torch_dispatch_stack() or _len_torch_function_stack() or torch.jit.is_tracing()
+    return 0 if is_watched or is_grad_enabled() or torch.is_autocast_enabled("cpu") else tokens
 
 
 def layers_of(module: nn.Module) -> list[Any]:

@@ -121,10 +121,10 @@ def _damped_attention(
     sinks: View | None = None,
 ) -> None:
     batch, heads, queries, width = query.shape
-    fits = queries == 1 and width % 16 == 0 and key.shape == value.shape and heads % key.shape[1] == 0
+    fits = width % 16 == 0 and key.shape == value.shape and heads % key.shape[1] == 0
     fits = fits and key.shape[0] == batch and query.dtype is key.dtype is value.dtype and query.dtype in FLOATS[1:]
     if mask is not None:
-        fits = fits and mask.dtype in (torch.bool, query.dtype) and mask.shape[2:] == (1, key.shape[2])
+        fits = fits and mask.dtype in (torch.bool, query.dtype) and mask.shape[2:] == (queries, key.shape[2])
     if not fits:
         raise NotNative
     sinks = None if sinks is None else steps.contiguous(sinks)

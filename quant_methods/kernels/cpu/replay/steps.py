@@ -41,7 +41,7 @@ class Kind(IntEnum):
     MIX = 4  # out, rows, shares
     NORM = 5  # out, x, weight; epsilon, offset
     ROTATE = 6  # out, x, cosines, sines
-    APPEND = 7  # a cache, the values of its last position
+    APPEND = 7  # a cache, the values of its last positions
     ATTEND = 8  # out, query, key, value, mask, sinks; scale, soft cap
     CONVOLVE = 9  # out, state, x, weight, bias; whether SiLU follows
     RECUR = 10  # out, next state, state, query, key, value, decay, rate; whether it is the delta rule

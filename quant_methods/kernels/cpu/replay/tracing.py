@@ -94,7 +94,7 @@ class Trace(TorchDispatchMode):
         return out
 
     def append(self, cache: Tensor, values: Tensor) -> int:
-        """Note that `values` became the last position of `cache`, a new input. Returns its slot."""
+        """Note that `values` became the last positions of `cache`, a new input. Returns its slot."""
         slot = self.add_input(cache, is_writable=True)
         self.growing.add(id(cache))
         try:

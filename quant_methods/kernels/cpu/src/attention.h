@@ -71,11 +71,11 @@ void attend(const Attention& a, int64_t batch, int64_t key_head, int64_t first, 
   }
   const int count = end - begin;
 
-  // Two keys at a time share each load of the queries. One position's keys and values come from memory, not the cache.
+  // Two keys at a time share each load of the queries. The first rows find the keys and values in memory.
   for (int i = 0; i < count; i += 2) {
     const uint8_t* keys[2] = {a.key.at(batch, key_head, begin + i),
                               a.key.at(batch, key_head, begin + min(i + 1, count - 1))};
-    if (a.queries == 1)
+    if (first == 0)
       for (int line = 0; line < 4 * width; line += 64) {
         prefetch(keys[0] + PREFETCH_BYTES + line);
         prefetch(a.value.at(batch, key_head, begin + i) + line);

@@ -133,8 +133,9 @@ class Interpreter {
   }
 
   static bool append(const View& cache, const View& x) {
-    for_rows(x, [&](int64_t batch, int64_t head, int64_t) {
-      std::memcpy(cache.at(batch, head, cache.shape[2] - 1), x.at(batch, head), x.shape[3] * bytes_of(x.dtype));
+    for_rows(x, [&](int64_t batch, int64_t head, int64_t position) {
+      std::memcpy(cache.at(batch, head, cache.shape[2] - x.shape[2] + position), x.at(batch, head, position),
+                  x.shape[3] * bytes_of(x.dtype));
     });
     return true;
   }
@@ -143,22 +144,14 @@ class Interpreter {
     const View *views = step.views.data(), &query = views[1], &key = views[2], &value = views[3], &mask = views[4];
     const int64_t keys = key.shape[2];
     expect(value.shape[2] == keys && (!mask.data || mask.shape[3] == keys), "the mask does not fit the cache");
-    const Attention work{heads_of(query),
-                         heads_of(key),
-                         heads_of(value),
-                         heads_of(mask),
-                         views[0].data,
-                         query.shape[0],
-                         query.shape[1],
-                         key.shape[1],
-                         1,
-                         keys,
-                         query.shape[3],
-                         false,
-                         float(step.numbers[0]),
-                         mask.dtype != BOOL,
-                         float(step.numbers[1]),
-                         reinterpret_cast<const float*>(views[5].data)};
+    const Attention work{heads_of(query),        heads_of(key),
+                         heads_of(value),        heads_of(mask),
+                         views[0].data,          query.shape[0],
+                         query.shape[1],         key.shape[1],
+                         query.shape[2],         keys,
+                         query.shape[3],         false,
+                         float(step.numbers[0]), mask.dtype != BOOL,
+                         float(step.numbers[1]), reinterpret_cast<const float*>(views[5].data)};
     return kernels.attention(work, options(query.dtype));
   }
 
