@@ -52,7 +52,7 @@ def test_it_stays_packed(sample):
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("sample", CASES, indirect=True)
+@pytest.mark.parametrize("sample", cases_but(["deepseek2-v2-lite"]), indirect=True)  # which llama.cpp cannot open
 @torch.no_grad()
 def test_whatever_llama_quantize_packs_is_read(sample, tmp_path):
     """It packs more tensors than the converter does, and mixes types. It also expands them again, as the reference."""
@@ -69,7 +69,7 @@ def test_it_runs_and_generates_in_bfloat16(sample):
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("sample", CASES, indirect=True)
+@pytest.mark.parametrize("sample", cases_but(["deepseek2-v2-lite"]), indirect=True)  # which llama.cpp cannot open
 def test_it_decodes_alike_with_and_without_replay(sample):
     checks.check_replay(sample)
 

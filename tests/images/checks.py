@@ -72,11 +72,16 @@ def check_dequantizing(pair, folder):
     assert torch.equal(pixels, wanted["pixel_values"])
 
 
-def check_writing(pair, folder):
-    """llama.cpp's converter wrote the source, so a file with its keys and tensors is one that llama.cpp reads."""
+def write_back(pair, folder):
     pair.load(dtype=torch.bfloat16).save_pretrained(folder / "saved")
     load_processor(pair.file).save_pretrained(folder / "saved")
     qx("convert", folder / "saved", folder / "again.gguf", "--format", "gguf")
+    return folder / "again.gguf", folder / "mmproj-again.gguf"
+
+
+def check_writing(pair, folder):
+    """The written mmproj has the keys and tensors of the source, which llama.cpp's converter wrote."""
+    write_back(pair, folder)
     assert pair.error(pair.load(folder / "again.gguf")) < 1e-4
     written, source = read_header(folder / "mmproj-again.gguf"), read_header(pair.mmproj)
     if "mm.patch_merger.weight" in written.tensors:  # llama.cpp needs this row, which its converter may leave out

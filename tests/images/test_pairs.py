@@ -1,12 +1,16 @@
 """Pairs of files that llama.cpp's converter wrote: the samples that QX_FAMILIES names, and tiny random models."""
 
-import pytest
+from dataclasses import replace
 
-from qx import load_processor
+import pytest
+import torch
+
+from qx import load_processor, load_tokenizer
+from tests.corpus import relative_error
 from tests.families import checks as text_checks
 from tests.families.conftest import FOLDERS
-from tests.images import checks
-from tests.images.cases import CASES
+from tests.images import checks, mtmd
+from tests.images.cases import CASES, changed
 from tests.images.converting import image_processor, pair_folder
 
 SAMPLES = [
@@ -18,6 +22,12 @@ WITH_PROCESSOR = [name for name, case in CASES.items() if case.image_processor]
 # The other amplifies rounding so much that stock transformers is 38% off in bfloat16 too.
 STEADY = [name for name in CASES if name != "gemma4-experts"]
 ROUND_TRIPS_IN_CI = ("ministral", "gemma4-with-audio")
+MISTRALS = ("mistral-small", "ministral")
+# It needs linear keys and values of one size, and a key head for each head of a tower.
+FOR_LLAMA_CPP = {
+    "qwen35-moe": changed(CASES["qwen35-moe"], text={"linear_key_head_dim": 32}),
+    "gemma4-experts": changed(CASES["gemma4-experts"], vision={"num_key_value_heads": 2, "head_dim": 16}),
+}
 
 
 def converted(names, in_ci):
@@ -85,6 +95,30 @@ def test_it_answers_about_two_pictures(pair, tmp_path, capsys):
 @pytest.mark.parametrize("pair", converted(CASES, ROUND_TRIPS_IN_CI), indirect=True)
 def test_the_dense_model_is_written_as_both_files(pair, tmp_path):
     checks.check_writing_dense(pair, pair.folder / "dense", tmp_path)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", [name for name in WITH_PROCESSOR if name not in MISTRALS])
+def test_llama_cpp_sees_the_same_through_a_written_mmproj(name, tmp_path):
+    pair = checks.Pair(pair_folder(name, FOR_LLAMA_CPP.get(name, CASES[name])))
+    wanted = mtmd.embeddings(pair.file, pair.mmproj, checks.picture())
+    found = mtmd.embeddings(*checks.write_back(pair, tmp_path), checks.picture())
+    assert relative_error(found, wanted) < 1e-4
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", MISTRALS)
+@torch.no_grad()
+def test_llama_cpp_sees_what_the_dense_model_does_through_mistrals_mmproj(name, tmp_path):
+    """It cannot open the converter's own file, which lacks the embedding that ends a row. Nothing here is rounded."""
+    case, picture = replace(CASES[name], type="f32"), checks.picture(32, 24)
+    pair = checks.Pair(pair_folder(name, case))
+    dense = pair.load_stock(pair.folder / "dense")
+    pixels = image_processor(case)([[picture]], return_tensors="pt")
+    rows = dense.model.get_image_features(pixels["pixel_values"], pixels["image_sizes"]).pooler_output[0].view(3, 4, -1)
+    end = dense.get_input_embeddings().weight[load_tokenizer(pair.file).convert_tokens_to_ids("[IMG_BREAK]")]
+    wanted = torch.cat([rows, end.expand(3, 1, -1)], 1).flatten(0, 1)[:-1]
+    assert relative_error(mtmd.embeddings(*checks.write_back(pair, tmp_path), picture), wanted.flatten()) < 5e-3
 
 
 @pytest.mark.slow
