@@ -78,6 +78,6 @@ def test_alternating_rows_are_taken_in_one_read():
 
 
 @pytest.mark.slow
-def test_the_servers_refuse_a_gguf_encoder():
-    with pytest.raises(CheckpointError, match="is a ModernBertModel, and qx serves only"):
-        stage(str(sample_folder("modern-bert", CASES["modern-bert"]) / "tiny.gguf"))
+def test_a_server_refuses_a_gguf_encoder_that_it_was_not_compared_on():
+    with pytest.raises(CheckpointError, match="is a nomic_bert model from GGUF, which qx does not serve in vLLM"):
+        stage(str(sample_folder("nomic-bert", CASES["nomic-bert"]) / "tiny.gguf"), engine="vLLM")

@@ -8,13 +8,14 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from huggingface_hub import cached_assets_path
 from safetensors.torch import save_file
 
 from quant_methods.checkpoint.documents import write_json
 from quant_methods.checkpoint.gguf.adapter import read_gguf_adapter
 from quant_methods.checkpoint.handover import ADAPTER_CONFIG, fetch_adapter
 from quant_methods.families.names import EMBEDDINGS, HEADS, find_module
-from qx.serving.staging import make_once, read_source, staging_root
+from qx.serving.staging import make_once, read_source
 
 # PEFT saves a copy of an adapted embedding or head, and loads it over the model's own.
 COPIES = {".embed_tokens.base_layer.weight": EMBEDDINGS, ".lm_head.base_layer.weight": HEADS}
@@ -26,7 +27,9 @@ def peft_folder(path: str, model_folder: str) -> str:
         return path
     file = fetch_adapter(path).absolute()
     identity = [model_folder, str(file), file.stat().st_size, file.stat().st_mtime_ns]
-    folder = staging_root("adapters") / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
+    folder = (
+        cached_assets_path("qx", "serving", "adapters") / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
+    )
     make_once(folder, partial(_convert, file, model_folder))
     return str(folder)
 

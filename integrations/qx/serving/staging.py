@@ -32,8 +32,8 @@ from quant_methods.checkpoint.opening import preview_checkpoint
 from quant_methods.checkpoint.tensors import FileTensor
 from quant_methods.errors import CheckpointError
 from quant_methods.formats import find_weights
-from qx.serving.models import check_served, engine_config
-from qx.serving.pooling import gguf_pooling_documents, pooling_files
+from qx.serving.models import check_served, engine_config, is_from_gguf
+from qx.serving.pooling import MODULES_FILE, gguf_pooling_documents, pooling_files
 from qx.serving.shapes import DenseShapes, dense_shapes
 from qx.serving.support import FLAG_NEEDED
 
@@ -85,7 +85,7 @@ def stage(
     documents = {"config.json": config, SOURCE_FILE: source}
     if checkpoint.generation_config:
         documents["generation_config.json"] = checkpoint.generation_config
-    if not copied:
+    if is_from_gguf(checkpoint) and MODULES_FILE not in copied:
         documents |= gguf_pooling_documents(config)
 
     stored = {Path(str(tensor.path)) for tensor in checkpoint.tensors.values() if isinstance(tensor, FileTensor)}
@@ -93,7 +93,7 @@ def stage(
     stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in watched]
     versions = version("qx-quant"), version("transformers")
     identity = [documents, checkpoint.quantization, stamps, with_tokenizer, *versions]
-    folder = staging_root("models") / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
+    folder = _staging_root() / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
     gguf = main_file if gguf_file and with_tokenizer else None
     make_once(folder, partial(_write_files, documents, copied, gguf, mmproj))
     return StagedModel(str(folder), str(folder if gguf_file else tokenizer))
@@ -108,7 +108,7 @@ def restage(model: str, folder: str) -> str:
 
 
 def is_staged(model: str) -> bool:
-    return Path(model).parent == staging_root("models")
+    return Path(model).parent == _staging_root()
 
 
 def read_source(folder: str) -> tuple[Checkpoint, DenseShapes]:
@@ -118,8 +118,8 @@ def read_source(folder: str) -> tuple[Checkpoint, DenseShapes]:
     return open_checkpoint(source["path"], mmproj_file=source["mmproj"]), source["shapes"]
 
 
-def staging_root(kind: str) -> Path:
-    return cached_assets_path("qx", "serving", kind)
+def _staging_root() -> Path:
+    return cached_assets_path("qx", "serving", "models")
 
 
 def make_once(folder: Path, fill: Callable[[Path], None]) -> None:
