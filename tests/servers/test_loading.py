@@ -39,6 +39,7 @@ ADAPTED = (
     "adapter with a copy of the embedding",
     "adapter on a packed embedding",
     "adapter from llama.cpp",
+    "adapter on experts",
 )
 REFUSALS = {
     "no projection": f"{LAYER}.self_attn.k_proj.weight",
@@ -187,13 +188,6 @@ def test_ranks_and_scales_by_module_work_in_vllm_and_are_refused_in_sglang(engin
         assert_adapted("adapter with patterns", cases, results)
     else:
         assert "an adapter's rank_pattern" in results["adapter with patterns"]
-
-
-def test_an_adapter_on_experts_works_in_vllm_and_is_refused_in_sglang(engine, cases, results):
-    if engine == "vllm":
-        assert_adapted("adapter on experts", cases, results)
-    else:
-        assert "does not serve adapters on experts in SGLang" in results["adapter on experts"]
 
 
 def test_the_code_that_loads_and_scales_experts_on_a_gpu(cases, results):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from quant_methods.kernels import ops
+from quant_methods.kernels.reference.experts import apply_gate
 from quant_methods.weights.layout import Layout
 from quant_methods.weights.packed import PackedWeight
 from qx.serving.layers import PackedExpertsMethod, _by_expert, _join, add_placeholder
@@ -34,11 +35,29 @@ def project(x: Tensor, weight: PackedWeight) -> Tensor:
     return ops.linear(x, weight.data, weight.layout)
 
 
+def run_adapted(layer: Any, x: Tensor, ids: Tensor, shares: Tensor, change: Callable[..., Any]) -> Tensor:
+    """`change(expert, projection, tokens, inputs)` is what adapters add, or 0. Gate, up and down are 0, 1 and 2."""
+
+    def run(expert: int, tokens: Tensor) -> Tensor:
+        inputs = x[tokens]
+        halves = project(inputs, layer.qx_gate_up[expert]).chunk(2, 1)
+        projected = torch.cat([half + change(expert, at, tokens, inputs) for at, half in enumerate(halves)], 1)
+        hidden = apply_gate(projected.to(x.dtype), layer.quant_method.activation)
+        return project(hidden, layer.qx_down[expert]) + change(expert, 2, tokens, hidden)
+
+    return run_each(x, ids, shares, len(layer.qx_down), run)
+
+
 class ServedExpertsMethod(PackedExpertsMethod):
     """`configure` comes before `create_weights`."""
 
     is_gated = True
     weighs_inputs = False  # as Llama 4 does
+    adapters: Any = None  # runs the experts in this method's place, unless it gives None
+
+    @property
+    def takes_adapters(self) -> bool:
+        return self.is_gated and not (self.is_clamped or self.weighs_inputs)
 
     def configure(self, name: str, activation: str, unsupported: dict[str, object]) -> None:
         self.is_gated = activation != SQUARED_RELU
@@ -60,6 +79,8 @@ class ServedExpertsMethod(PackedExpertsMethod):
         del layer.w13_weight, layer.w2_weight
 
     def run(self, layer: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if self.adapters and (adapted := self.adapters.run(x, ids, weights)) is not None:
+            return adapted
         if not self.is_gated:
             matrices = [*layer.qx_gate_up, *layer.qx_down]
             keys = "\n".join([matrix.layout.key for matrix in matrices])

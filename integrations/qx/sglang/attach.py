@@ -15,7 +15,7 @@ from qx.serving.drafts import require_draft_block, stage_draft
 from qx.serving.models import SGLANG
 from qx.serving.staging import is_staged, stage
 from qx.serving.support import NAME, mmproj_option, refuse_features
-from qx.sglang import lora
+from qx.sglang import expert_adapters, lora
 from qx.sglang.loader import choose_loader, reload
 from qx.sglang.methods import QxQuantizationConfig
 
@@ -28,6 +28,7 @@ HOOKS: dict[str, Any] = {
     "sglang.srt.lora.lora.LoRAAdapter._process_weight": lora.check_tensor,
     "sglang.srt.lora.lora.LoRAAdapter._normalize_weights": lora.complete_fused_layers,
     "sglang.srt.lora.lora_manager.LoRAManager.init_lora_modules": lora.wrap_layers,
+    "sglang.srt.lora.lora_manager.LoRAManager.prepare_lora_batch": expert_adapters.prepare_batch,
 }
 
 

@@ -19,7 +19,8 @@ from quant_methods.checkpoint.handover import ADAPTER_CONFIG
 from qx.fusions import FUSIONS
 from qx.seams import engine_seams
 from qx.serving.adapters import peft_folder, refuse_changed_copy
-from qx.serving.support import refuse_expert_adapters, refuse_features
+from qx.serving.support import refuse_features
+from qx.sglang import expert_adapters
 
 # What an adapter's config may ask of PEFT, and SGLang would pass over.
 IGNORED_OPTIONS = (
@@ -66,7 +67,7 @@ def follow_config(initialize: Callable[..., None], adapter: LoRAAdapter, *args: 
     """SGLang takes every adapter for a plain LoRA with one scale, alpha / r."""
     initialize(adapter, *args, **kwargs)
     config, path = adapter.config.hf_config, adapter.config.path
-    refuse_expert_adapters(f"the adapter {path}", config.get("target_parameters") or (), "in SGLang")
+    adapter.qx_experts = {}
     asked = {key: config.get(key) for key in IGNORED_OPTIONS}
     init = config.get("init_lora_weights")
     asked[f"init_lora_weights={init}"] = str(init).lower().startswith(BASE_REWRITING_INITS)
@@ -77,8 +78,10 @@ def follow_config(initialize: Callable[..., None], adapter: LoRAAdapter, *args: 
 
 @engine_seams("sglang")
 def check_tensor(process: Callable[..., None], adapter: LoRAAdapter, name: str, tensor: Any, *args: Any) -> None:
-    """SGLang adapts experts inside its own MoE kernels only, and drops the tensors that it has no place for."""
-    refuse_expert_adapters(f"the adapter {adapter.config.path}", [name], "in SGLang")
+    """SGLang drops the tensors that it has no place for."""
+    if "experts" in name.split("."):
+        expert_adapters.keep_factor(adapter, name, tensor)
+        return
     refuse_features("SGLang", {f"the tensor {name} of {adapter.config.path}": not KNOWN_TENSORS.search(name)})
     refuse_changed_copy(f"the adapter {adapter.config.path}", name, tensor, adapter.base_model.qx_folder)
     process(adapter, name, tensor, *args)
@@ -91,6 +94,7 @@ def check_tensor(process: Callable[..., None], adapter: LoRAAdapter, name: str, 
 @engine_seams("sglang")
 def complete_fused_layers(stack: Callable[[LoRAAdapter], None], adapter: LoRAAdapter) -> None:
     """Add zeros for the parts that an adapter leaves alone. SGLang drops the others if it finds no query or gate."""
+    expert_adapters.check_pairs(adapter)
     config = adapter.base_hf_config
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads

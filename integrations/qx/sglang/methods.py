@@ -11,7 +11,8 @@ from sglang.srt.layers.moe.moe_runner import MoeRunnerConfig
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput, StandardDispatchOutput
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase, LinearMethodBase, QuantizationConfig
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
-from sglang.srt.utils import is_cuda
+from sglang.srt.runtime_context import get_server_args
+from sglang.srt.utils import is_cpu, is_cuda
 
 from quant_methods.kernels.reference.experts import CLAMPED_SWIGLU
 from qx.serving.experts import SQUARED_RELU, ServedExpertsMethod
@@ -19,6 +20,11 @@ from qx.serving.layers import PackedConfig, PackedLinearMethod
 from qx.serving.support import is_read_by_engine
 
 GPT_OSS_GATE = ("silu", 1.702, 7.0)  # the activation, its slope and its limit
+
+
+def may_wait_for_device() -> bool:
+    """A loop over experts does, which a CUDA graph cannot hold."""
+    return is_cpu() or bool(get_server_args().disable_cuda_graph)
 
 
 class QxLinearMethod(PackedLinearMethod, LinearMethodBase):
@@ -35,9 +41,10 @@ class QxExpertsMethod(ServedExpertsMethod, FusedMoEMethodBase):
         is_shifted = config.swiglu_limit or config.gemm1_alpha or config.gemm1_clamp_limit
         unsupported = {
             "biases and a plain gate, or gpt-oss's gate and no biases": layer.with_bias != is_gpt_oss,
-            "no gate, or a gate on a squared ReLU": config.is_gated == (config.activation == SQUARED_RELU),
+            "a gate and a squared ReLU, or neither": config.is_gated == (config.activation == SQUARED_RELU),
             "a clamped or shifted gate": is_shifted and not is_gpt_oss,
             "gpt-oss's gate on rows that do not alternate": config.activation == CLAMPED_SWIGLU,
+            "no gate, unless --disable-cuda-graph": not (config.is_gated or may_wait_for_device()),
             "outputs left apart": config.no_combine,
         }
         self.configure(layer.layer_name, CLAMPED_SWIGLU if is_gpt_oss else config.activation, unsupported)

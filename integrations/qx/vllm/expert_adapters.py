@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.lora import utils
 from vllm.lora.layers import BaseLayerWithLoRA, FusedMoEWithLoRA
 from vllm.lora.lora_weights import LoRALayerWeights
 
-from quant_methods.kernels.reference.experts import apply_gate
-from qx.serving.experts import project, run_each
+from qx.serving.experts import run_adapted
 from qx.vllm.methods import QxExpertsMethod
 
 
@@ -41,23 +39,15 @@ class QxExpertsWithLoRA(FusedMoEWithLoRA):
         used = [slot for slot in slots.unique().tolist() if slot >= 0 and self.adapter_enabled[slot]]
         if not used:
             return None
-        layer = self.base_layer.routed_experts
+        stacks = [*zip(self.w13_lora_a_stacked, self.w13_lora_b_stacked, strict=True)]
+        stacks.append((self.w2_lora_a_stacked[0], self.w2_lora_b_stacked[0]))
 
-        def run_expert(expert: int, tokens: Tensor) -> Tensor:
-            def change(inputs: Tensor, a: Tensor, b: Tensor) -> Any:
-                changes = (inputs.to(a.dtype) @ a[slot, expert].T @ b[slot, expert].T for slot in used)
-                return sum(each * (slots[tokens, None] == slot) for slot, each in zip(used, changes, strict=True))
+        def change(expert: int, projection: int, tokens: Tensor, inputs: Tensor) -> Any:
+            a, b = stacks[projection]
+            changes = (inputs.to(a.dtype) @ a[slot, expert].T @ b[slot, expert].T for slot in used)
+            return sum(each * (slots[tokens, None] == slot) for slot, each in zip(used, changes, strict=True))
 
-            inputs = x[tokens]
-            halves = [
-                change(inputs, a, b) for a, b in zip(self.w13_lora_a_stacked, self.w13_lora_b_stacked, strict=True)
-            ]
-            projected = project(inputs, layer.qx_gate_up[expert]) + torch.cat(halves, 1).to(x.dtype)
-            hidden = apply_gate(projected, layer.quant_method.activation)
-            down = change(hidden, self.w2_lora_a_stacked[0], self.w2_lora_b_stacked[0])
-            return project(hidden, layer.qx_down[expert]) + down
-
-        return run_each(x, ids, shares, len(layer.qx_down), run_expert)
+        return run_adapted(self.base_layer.routed_experts, x, ids, shares, change)
 
 
 def open_experts(model: Any) -> None:

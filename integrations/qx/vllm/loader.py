@@ -50,7 +50,7 @@ class QxModelLoader(BaseModelLoader):
         share = Share(is_whole, model_config.runner_type == "pooling", _is_drafter(self.vllm_config, model_config))
         kernels = load_model(model, model_config.model, model_config.dtype, device, logger, share, VllmEngine())
         key_compile_cache(self.vllm_config, kernels)
-        if self.vllm_config.lora_config:
+        if self.vllm_config.lora_config and model_config.runner_type != "draft":
             from qx.vllm import lora
 
             lora.prepare(model, self.vllm_config)
@@ -81,7 +81,7 @@ def _dense_embeddings(model: Any, vllm_config: VllmConfig, model_config: ModelCo
     if _is_drafter(vllm_config, model_config):
         return {layer.weight for layer in layers.values()}
     lora, adapted = vllm_config.lora_config, ()
-    if lora:
+    if lora and model_config.runner_type != "draft":
         adapted = lora.target_modules or (model.embedding_modules if lora.enable_embedding_modules else ())
     # One that is also torch's keeps transformers' own forward, which reads the weight.
     kept = [each for name, each in layers.items() if leaf(name) in adapted or isinstance(each, torch.nn.Embedding)]

@@ -25,6 +25,7 @@ from qx.seams import engine_seams, wrap
 from qx.serving.adapters import peft_folder, refuse_changed_copy
 from qx.serving.support import refuse_expert_adapters, refuse_features
 from qx.vllm.expert_adapters import complete_experts, open_experts
+from qx.vllm.methods import may_wait_for_device
 
 
 def _open_fused_attention(model: Any) -> None:
@@ -49,10 +50,9 @@ def prepare(model: Any, vllm_config: VllmConfig) -> None:
 def _expert_obstacle(experts: list[Any], vllm_config: VllmConfig) -> str | None:
     """Why these experts cannot be adapted."""
     lora, methods = vllm_config.lora_config, [layer.quant_method for layer in experts]
-    is_eager = vllm_config.model_config.enforce_eager or vllm_config.device_config.device_type == "cpu"
     obstacles = {
-        "of this architecture": any(each.is_clamped or each.weighs_inputs or not each.is_gated for each in methods),
-        "without --enforce-eager": not is_eager,
+        "of this architecture": not all(method.takes_adapters for method in methods),
+        "without --enforce-eager": not may_wait_for_device(vllm_config),
         "that run on vLLM's own kernels": not all(layer.qx_down for layer in experts),
         "under data parallelism": vllm_config.parallel_config.data_parallel_size > 1,
         "with sharded or shared factors": lora.fully_sharded_loras or lora.enable_moe_shared_loras,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
@@ -17,13 +18,16 @@ from qx.serving.layers import PackedConfig, PackedLinearMethod
 from qx.serving.support import NAME, is_read_by_engine
 
 
+def may_wait_for_device(config: VllmConfig) -> bool:
+    """A loop over experts does, which a CUDA graph cannot hold."""
+    return config.model_config.enforce_eager or config.device_config.device_type == "cpu"
+
+
 class QxLinearMethod(PackedLinearMethod, LinearMethodBase):
     pass
 
 
 class QxExpertsMethod(ServedExpertsMethod, FusedMoEMethodBase):
-    adapters: Any = None  # the layer that holds them, if the experts are open to adapters
-
     def __init__(self, layer: RoutedExperts) -> None:
         super().__init__(layer.moe_config)
         activation = SQUARED_RELU if layer.activation.value == "relu2_no_mul" else layer.activation.value
@@ -32,6 +36,8 @@ class QxExpertsMethod(ServedExpertsMethod, FusedMoEMethodBase):
                 self.moe.has_bias != (activation == CLAMPED_SWIGLU)
             ),
             "a clamped or shifted gate": layer.swiglu_limit or layer.swiglu_alpha or layer.swiglu_beta,
+            "no gate, unless --enforce-eager": activation == SQUARED_RELU
+            and not may_wait_for_device(get_current_vllm_config()),
         }
         self.configure(layer.layer_name, activation, unsupported)
         self.weighs_inputs = layer.apply_router_weight_on_input
@@ -45,8 +51,6 @@ class QxExpertsMethod(ServedExpertsMethod, FusedMoEMethodBase):
         # Under expert parallelism, the experts of other ranks map to -1. vLLM's own kernels apply the map themselves.
         if layer.expert_map is not None and layer.qx_executor is None:
             topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
-        if self.adapters and (adapted := self.adapters.run(x, topk_ids, topk_weights)) is not None:
-            return adapted
         return self.run(layer, x, topk_ids, topk_weights)
 
 

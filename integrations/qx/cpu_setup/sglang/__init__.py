@@ -49,6 +49,7 @@ def install() -> None:
     mamba.causal_conv1d_fn = mamba.causal_conv1d_fn_triton = recurrent.causal_conv1d_fn_cpu
     mamba.causal_conv1d_update = mamba.causal_conv1d_update_triton = recurrent.causal_conv1d_update_cpu
     HookRegistry.register("sglang.srt.layers.rotary_embedding.factory.get_rope_cpu", _any_rope, HookType.AROUND)
+    HookRegistry.register("sglang.srt.layers.layernorm.RMSNorm.forward_cpu", fused.rms_norm, HookType.AROUND)
     torch.cuda.synchronize = lambda device=None: None  # models call it as they take a head from another
     torch.library.impl("aten::mm.dtype", "CPU", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype))
     HookRegistry.register("sglang.srt.lora.lora_manager.LoRAManager.__init__", _without_pinning, HookType.AROUND)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from quant_methods.kernels import reference
+from quant_methods.kernels.backends import backend
 
 __all__ = [
     "fused_qk_gemma_rmsnorm_cpu",
@@ -121,3 +125,19 @@ def norms_from_sums(
     """MiniMax's norms span all heads, so the sums are over all ranks."""
     triples = zip((query, key), (query_weight, key_weight), sums, strict=True)
     return [(x * torch.rsqrt(total / (ranks * x.shape[-1]) + eps) * weight).to(x.dtype) for x, weight, total in triples]
+
+
+def rms_norm(
+    stock: Callable[..., Any], module: Any, x: Tensor, residual: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    """One call of qx's kernel in place of ten of torch, for the plain kind of norm in 16 bits."""
+    has_more = any(extra is not None for extra in (*args, *kwargs.values()))
+    is_special = module.fp32_residual or module.override_orig_dtype or module.variance_size_override
+    if not (has_more or is_special or backend("cpu") is reference):
+        from quant_methods.kernels.cpu.layers import normalize
+
+        total = x if residual is None else x + residual
+        normed = normalize(total, module.weight, module.variance_epsilon)
+        if normed is not None:
+            return normed if residual is None else (normed, total)
+    return stock(module, x, residual, *args, **kwargs)
