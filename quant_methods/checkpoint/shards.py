@@ -48,11 +48,11 @@ def read_header(path: File) -> dict[str, StoredTensor]:
         header = parse_json(file.read(length), f"the header of {path}")
     header.pop("__metadata__", None)
     tensors = [_entry(path, name, entry, 8 + length) for name, entry in header.items()]
-    spans = sorted((*entry["data_offsets"], name) for name, entry in header.items())
-    for _, stop, name in spans:
+    spans = sorted((entry["data_offsets"], name) for name, entry in header.items())
+    for (_, stop), name in spans:
         if 8 + length + stop > size:
             raise CheckpointError(f"{path} is truncated: it ends before the end of {name}")
-    for (_, stop, first), (start, _, second) in pairwise(spans):
+    for ((_, stop), first), ((start, _), second) in pairwise(spans):
         if stop > start:
             raise CheckpointError(f"{path}: the bytes of {first} and {second} overlap")
     return {tensor.name: tensor for tensor in tensors}

@@ -9,7 +9,10 @@ _WITHOUT_KEYS = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")
 
 
 def caching_layers(config: Config, layers: int) -> list[Config]:
-    """For each such layer, the config with that layer's own sizes."""
+    """For each such layer, the config with that layer's own sizes. Empty if those would not tell the cache's size."""
+    is_compressed = "compress_rates" in config or "compress_ratios" in config
+    if is_compressed or config.get("v_head_dim") not in (None, config.get("head_dim")):
+        return []
     shared, overrides = config.get("num_kv_shared_layers"), config.get("per_layer_config")
     own = overrides if isinstance(overrides, dict) else {}
     own = {str(index).lstrip("0"): sizes for index, sizes in own.items() if isinstance(sizes, dict)}

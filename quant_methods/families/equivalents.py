@@ -64,7 +64,7 @@ def _falcon_h1_without_multipliers(config: Config, names: Collection[str]) -> Eq
     """Each multiplier goes into the weights next to it, as in llama.cpp's converter."""
     single = ("embedding", "lm_head", "key", "attention_in", "attention_out", "ssm_in", "ssm_out")
     ones = {f"{name}_multiplier": 1.0 for name in single} | {"mlp_multipliers": [1.0] * 2, "ssm_multipliers": [1.0] * 5}
-    stated = {key: one if config.get(key) is None else config[key] for key, one in ones.items()}
+    stated: Config = {key: one if config.get(key) is None else config[key] for key, one in ones.items()}
     embedding, head, key, attention_in, attention_out, ssm_in, ssm_out = (stated[f"{it}_multiplier"] for it in single)
     gate, down = stated["mlp_multipliers"]
 

@@ -81,3 +81,9 @@ def test_alternating_rows_are_taken_in_one_read():
 def test_a_server_refuses_a_gguf_encoder_that_it_was_not_compared_on():
     with pytest.raises(CheckpointError, match="is a nomic_bert model from GGUF, which qx does not serve in vLLM"):
         stage(str(sample_folder("nomic-bert", CASES["nomic-bert"]) / "tiny.gguf"), engine="vLLM")
+
+
+@pytest.mark.parametrize("unusual", [{"v_head_dim": 8}, {"compress_ratios": [0, 4]}])
+def test_no_size_is_reported_for_a_cache_of_another_kind(unusual):
+    config = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    assert cache_bytes(Checkpoint(config | unusual, {}, {}, {})) is None

@@ -92,7 +92,7 @@ def is_quantized(path: Any, kwargs: dict[str, Any]) -> bool:
     if Path(path).is_file():  # such as a config
         return False
     try:
-        location, _ = locate(path, **file_options(kwargs))
+        location, _ = locate(os.fspath(path), **file_options(kwargs))
         if location.find(ADAPTER_CONFIG) and not location.find("config.json"):
             return _has_quantized_base(location, kwargs) or _holds_only_gguf(location)
         return _has_known_method(location) or _holds_only_gguf(location)

@@ -28,7 +28,7 @@ def _write_layers(config: Config) -> Keys:
 
 
 def _layer(whole: Config, index: int) -> Entries:
-    config = whole | {"num_key_value_heads": _key_heads(whole)[index]}
+    config: Config = whole | {"num_key_value_heads": _key_heads(whole)[index]}
     entries = [*parts.norms(config, parts.PRE_NORMS), *parts.attention(config, value_size=config["v_head_dim"])]
     if config["layer_types"][index] == "sliding_attention":
         entries.append(Tensor("attn_sinks.weight", "self_attn.sinks", (config["num_attention_heads"],)))
