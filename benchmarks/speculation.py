@@ -1,6 +1,6 @@
 """What `qx generate --prompt-lookup` and `--draft` gain over plain greedy decoding, on a prompt that edits code.
 
-By default the model is SmolLM2-135M-Instruct in Q8_0, and the draft is the same in Q4_K_M. That draft is far too large to
+By default the model is SmolLM2-135M-Instruct in Q8_0, and the draft is the same in Q4_K_M. That draft is too large to
 pay, so name a real pair to judge a draft: --model Qwen3-8B-Q4_K_M.gguf --draft Qwen3-0.6B-Q4_0.gguf
 """
 

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, LlamaForCausalLM, pipeline
 from transformers.quantizers import AutoQuantizationConfig
 
+from quant_methods.errors import CheckpointError
 from qx import QxConfig, load_tokenizer, switch
 from tests.cli.support import model_path
 from tests.corpus import corpus_folder
@@ -79,3 +80,10 @@ def test_a_method_that_qx_does_not_read_is_left_to_transformers(tmp_path):
 
 def test_a_qx_config_keeps_its_settings():
     assert plainly(corpus_folder(GPTQ), quantization_config=QxConfig(exact=True)).hf_quantizer.quantization_config.exact
+
+
+def test_an_ambiguous_checkpoint_is_refused_and_not_left_to_another_library(tmp_path):
+    edited(GPTQ, tmp_path)
+    (tmp_path / "quantize_config.json").write_text('{"quant_method": "gptq", "bits": 8}')
+    with pytest.raises(CheckpointError, match="two configs that disagree"):
+        plainly(tmp_path)

@@ -119,8 +119,8 @@ class Generator:
         options |= _sampling_options(args) | self.assistant
         if args.prompt_lookup:
             options["prompt_lookup_num_tokens"] = args.draft_tokens or LOOKUP_TOKENS
-        inputs = BatchFeature(inputs).to(self.model.device, self.model.dtype)
-        return self.model.generate(**inputs, **options, num_beams=1, num_return_sequences=1)
+        placed = BatchFeature(inputs).to(self.model.device, self.model.dtype)
+        return self.model.generate(**placed, **options, num_beams=1, num_return_sequences=1)
 
     def _from_pretrained(self, auto_class: Any, location: Location, gguf_file: str | None, mmproj: str | None) -> Any:
         from qx import QxConfig

@@ -70,6 +70,7 @@ class _Log:
     """A line for each layer, or else for each tenth of a stage, with the time left in that stage."""
 
     stage = ""
+    tenths = 0
 
     def __call__(self, stage: str, done: int, total: int, layer: LayerReport | None) -> None:
         if stage != self.stage:

@@ -157,8 +157,10 @@ def evaluate(
     scores = []
     for path, checkpoint, (loss, kl, same) in zip(paths, checkpoints, (sums / tokens).tolist(), strict=True):
         bits = 8 * _size(checkpoint, outer) / weights
-        compared = (None, None) if reference is None else (max(kl, 0.0), same)
-        scores.append(Score(str(path), _size(checkpoint), bits, math.exp(loss), *compared, tokens))
+        score = Score(str(path), _size(checkpoint), bits, math.exp(loss), max(kl, 0.0), same, tokens)
+        if reference is None:
+            score = score._replace(kl_divergence=None, top_token_agreement=None)
+        scores.append(score)
     return scores
 
 

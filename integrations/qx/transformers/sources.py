@@ -105,8 +105,15 @@ def is_known_method(quantization: dict[str, Any]) -> bool:
 
 
 def _has_known_method(location: Location) -> bool:
-    config = location.find("config.json")
-    quantization = read_quantization(location, read_json(config)) if config else {}
+    """config.json decides if it can, so that qx's own load reports a side file that disagrees with it."""
+    file = location.find("config.json")
+    if file is None:
+        return False
+    config = read_json(file)
+    stated = config.get("quantization_config")
+    if isinstance(stated, dict) and is_known_method(stated):
+        return True
+    quantization = read_quantization(location, config)
     return bool(quantization) and is_known_method(quantization)
 
 
