@@ -30,6 +30,9 @@ CMAKE_FLAGS = (
 # With QX_CPU_ISA=avx2, llama.cpp is capped as qx is.
 IS_CAPPED = os.environ.get("QX_CPU_ISA", "").lower() == "avx2"
 AVX2_FLAGS = ("-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "BMI2", "FMA", "F16C")))
+# CI only compares results with it, and so takes a build that is slower to run and much quicker to make.
+IS_QUICK = bool(os.environ.get("QX_QUICK_LLAMA_CPP"))
+QUICK_FLAGS = (f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_suffix('.cmake').absolute()}",)
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 
@@ -47,14 +50,13 @@ def tool(name: str) -> Path:
     """One of TOOLS. The first call compiles them all, which takes minutes."""
     if name not in TOOLS:
         raise ValueError(f"{name} is not among the tools that are built: {', '.join(TOOLS)}")
-    build = source() / ("build-avx2" if IS_CAPPED else "build")
+    build = source() / ("build" + "-avx2" * IS_CAPPED + "-quick" * IS_QUICK)
+    flags = *CMAKE_FLAGS, *(AVX2_FLAGS if IS_CAPPED else ["-DGGML_NATIVE=ON"]), *(QUICK_FLAGS if IS_QUICK else ())
     finished = build / "finished"
     with FileLock(f"{build}.lock"):
         if not finished.exists() or not (build / "bin" / name).exists():
             print(f"Compiling llama.cpp in {build}", file=sys.stderr)
-            _run(
-                "cmake", "-S", source(), "-B", build, *CMAKE_FLAGS, *(AVX2_FLAGS if IS_CAPPED else ["-DGGML_NATIVE=ON"])
-            )
+            _run("cmake", "-S", source(), "-B", build, *flags)
             _run("cmake", "--build", build, "--parallel", str(os.cpu_count() or 1), "--target", *TOOLS)
             finished.touch()
     return build / "bin" / name
