@@ -170,6 +170,7 @@ def test_speculative_decoding_gives_the_greedy_text_in_fewer_steps(guesser, dtyp
     assert sum(steps) < 16
 
 
+@pytest.mark.slow
 def test_every_command_takes_an_adapters_folder(tmp_path, capsys):
     lora = edited_copy(LORA, tmp_path / "lora", file="adapter_config.json", base_model_name_or_path=str(GPTQ))
     assert answer(capsys, lora, *PROMPT) == answer(capsys, GPTQ, "--adapter", lora, *PROMPT)

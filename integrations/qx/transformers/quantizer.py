@@ -103,7 +103,8 @@ class QxQuantizer(HfQuantizer):
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.__class__ = DenseLinear
-        if not self.quantization_config.exact and (shortcuts := _shortcuts()):
+        shortcuts = None if self.quantization_config.exact else _shortcuts()
+        if shortcuts:
             shortcuts.add_shortcuts(model)
         footprint = model.get_memory_footprint()
         aside.put_back()
@@ -137,7 +138,8 @@ class QxQuantizer(HfQuantizer):
         parallel.refuse_if_sharded(model, "dequantizing")
         refuse_if_offloaded(model, "dequantizing")
         refuse_if_adapted(model)
-        if shortcuts := _shortcuts():
+        shortcuts = _shortcuts()
+        if shortcuts:
             shortcuts.remove_shortcuts(model)
         dtype = None if dtype == model.dtype else dtype  # each module then keeps its own
         dense: dict[int, nn.Parameter] = {}
