@@ -151,7 +151,7 @@ def outcome(environment=None, exact=False, **case):
         mock.patch.object(loader, "key_compile_cache", key_compile_cache),
     ):
         try:
-            scores = in_process_vllm.score(**case)
+            scores = in_process_vllm.TASKS[case.pop("task", "score")](**case)
         except Exception as error:
             traceback.print_exc()
             scores = f"{type(error).__name__}: {error}"
@@ -162,6 +162,7 @@ install()  # in the workers too, which import this file
 
 if __name__ == "__main__":
     gc.collect = lambda *_: 0
+    in_process_vllm.registry._run_in_subprocess = lambda inspect: inspect()
     in_process_vllm.registry._run_in_subprocess = lambda inspect: inspect()
     register()
     results = {}

@@ -132,12 +132,14 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cases(engine, models, tmp_path_factory):
     found = {name: case(models[name], "bfloat16" if "fp4" in name.lower() else "float16") for name in HANDED}
+    for name, counts in HANDED.items():  # qx's own kernels for CPUs would round the activations
+        found[name]["exact"] = counts[engine == "sglang"] is None or name.startswith("gguf")
     for name in STOCK[engine] + STOCK_IN_BOTH:
         found[f"stock {name}"] = case(models[name], found[name]["options"]["dtype"], quantization=None)
     adapter = write_adapter(AWQ, tmp_path_factory.mktemp("adapter"), [*ATTENTION, "down_proj"])
     found |= {
         "adapted": case(AWQ, "float16", adapter=adapter),
-        "faulty": case(MOE, "float16", ON | {"FAULTY_RANK": "0"}),
+        "faulty": case(MOE, "float16", ON | {"FAULTY_RANK": "0"}, exact=True),
         "forced": case(AWQ, "float16", {"QX_KERNELS": "qx"}, exact=True),
         "exact and rounded": case(AWQ, "bfloat16", exact=True),
         "exact": case(AWQ, "float16", exact=True),
@@ -149,8 +151,10 @@ def cases(engine, models, tmp_path_factory):
         found |= {f"quantized {name}": case(models[name], environment=QUANTIZED) for name in WITH_ACTIVATIONS}
         found |= {f"stock {name}": case(models[name], quantization=None) for name in ("ct-nvfp4", "modelopt-nvfp4")}
         found["stock AWQ"] = case(AWQ, "float16", quantization=None)
+        other = mixture_of(tmp_path_factory.mktemp("other"), "ct-nvfp4")
+        found["updated"] = case(models["NVFP4 experts"]) | {"task": "reload", "other": other, "unfit": AWQ}
         found["gpt-oss"] = case(mxfp4_gpt_oss(tmp_path_factory.mktemp("gpt-oss"), **GPT_OSS)[0])
-        found["tied"] = case(model_file("qwen2"), "float16")
+        found["tied"] = case(model_file("qwen2"), "float16", exact=True)
         found["traced"] = case(GPTQ, "float16", enforce_eager=False, compilation_config={"backend": "eager"})
     return found
 
@@ -228,13 +232,18 @@ class TestInVllm:
         assert "on MarlinExperts" in results["gpt-oss"]["log"]
         assert_right(results["gpt-oss"], cases["gpt-oss"])
 
+    def test_an_update_from_disk_reaches_the_engines_copies(self, cases, results):
+        assert results["updated"]["log"].count("1 on MarlinExperts") == 3
+        for scores in results["updated"]["scores"][1:]:
+            assert distance(scores, logprobs(cases["updated"]["other"])) < TOLERANCES["float16"]
+
     def test_the_compile_cache_is_keyed_by_the_kernels(self, results):
         assert results[AWQ.name]["cache"] == results["exact"]["cache"] != results["forced"]["cache"]
 
     def test_two_ranks_split_the_experts_and_agree_to_fall_back(self, engine, tmp_path, capfd):
         two = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
-        cases = {"sound": case(MOE, "float16", **two), "faulty": case(AWQ, "float16", ON | {"FAULTY_RANK": "1"}, **two)}
-        del cases["faulty"]["options"]["enable_expert_parallel"]
+        faulty = ON | {"FAULTY_RANK": "1", "QX_EXACT": "1"}
+        cases = {"sound": case(MOE, "float16", **two), "faulty": case(AWQ, "float16", faulty, tensor_parallel_size=2)}
         for name, result in serve_all(engine, cases, tmp_path).items():
             assert_right(result, cases[name])
         counts = [line for line in "".join(capfd.readouterr()).splitlines() if "packed layers" in line]
