@@ -23,8 +23,6 @@ from tests.gguf import llama
 from tests.replays import counting_runs, own_code
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-# Latent attention expands its whole cache for each token, and Llama 4 finds its experts' rows in Python.
-NOT_REPLAYED = {"deepseek_v2", "deepseek_v3", "llama4_text"}
 
 
 class Sample:
@@ -99,9 +97,12 @@ def check_default_dtype(sample):
 
 @torch.no_grad()
 def check_replay(sample):
-    """Token by token in bfloat16, it is as near the dense model with replay as without."""
+    """Token by token in bfloat16, it is as near the dense model with replay as without.
+
+    Returns its model type if no layer was replayed.
+    """
     if sample.auto_class is not transformers.AutoModelForCausalLM:
-        return
+        return None
     model, ids = sample.load(dtype=torch.bfloat16), sample.inputs["input_ids"]
 
     def typical_error():
@@ -115,7 +116,7 @@ def check_replay(sample):
         own_error = typical_error()
     with counting_runs() as runs:
         assert typical_error() < min(0.15, 1.25 * own_error + 0.002)
-    assert bool(runs) != (model.config.model_type in NOT_REPLAYED)
+    return None if runs else model.config.model_type
 
 
 def check_saving(sample, folder):

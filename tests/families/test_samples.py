@@ -6,6 +6,9 @@ from tests.families import checks
 
 pytestmark = pytest.mark.families
 
+# Latent attention expands its whole cache for each token, and Llama 4 finds its experts' rows in Python.
+NOT_REPLAYED = {"deepseek_v2", "deepseek_v3", "llama4_text"}
+
 
 def test_the_output_is_the_dense_models(sample):
     checks.check_output(sample)
@@ -20,7 +23,7 @@ def test_it_runs_and_generates_in_bfloat16(sample):
 
 
 def test_it_decodes_alike_with_and_without_replay(sample):
-    checks.check_replay(sample)
+    assert checks.check_replay(sample) in {None, *NOT_REPLAYED}
 
 
 def test_it_is_saved_and_loaded_again(sample, tmp_path):

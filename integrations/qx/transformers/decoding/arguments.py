@@ -58,7 +58,7 @@ def flatten(value: Any, tensors: list[Any]) -> Hashable:
     if kind is tuple or kind is list:
         return tuple([flatten(item, tensors) for item in value])
     if kind is DynamicCache:
-        return kind
+        return "cache"
     if kind is dict or isinstance(value, Mapping):
         return (*value, *[item if type(item) in CONSTANTS else flatten(item, tensors) for item in value.values()])
     raise NotRecordable(f"it takes or gives a {kind.__name__}")
