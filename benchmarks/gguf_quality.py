@@ -72,11 +72,13 @@ def command(model: str, maker: str, type: str, out: Path) -> list[str | Path]:
     importance = ["--imatrix", imatrix(model)] if "imatrix" in maker else []
     if maker.startswith("llama.cpp"):
         return [llama_cpp.tool("llama-quantize"), *importance, dense(model), out, type]
-    qx = [Path(sys.executable).with_name("qx"), "quantize", MODELS[model], out, "--format", "gguf"]
-    if maker in ("qx rtn", "qx imatrix"):
-        return [*qx, "--type", type, "--method", "rtn", *importance]
-    target = ["--size", str(measured(model, "qx", type)["size"])] if maker == "qx size" else ["--type", type]
-    return [*qx, *target, "--calibration", calibration_text()]
+    qx = [Path(sys.executable).with_name("qx"), "quantize", "--format", "gguf"]
+    if maker in ("qx rtn", "qx imatrix"):  # from the file that llama-quantize reads
+        return [*qx, dense(model), out, "--type", type, "--method", "rtn", *importance]
+    target = ["--type", type]
+    if maker == "qx size":
+        target = ["--size", str((made(model, "qx", type) / "model.gguf").stat().st_size)]
+    return [*qx, MODELS[model], out, *target, "--calibration", calibration_text()]
 
 
 def score(model: str, file: Path) -> dict[str, float]:
@@ -85,20 +87,31 @@ def score(model: str, file: Path) -> dict[str, float]:
     return {"size": file.stat().st_size, "kl": float(divergence), "kl_error": float(error)}
 
 
-def measured(model: str, maker: str, type: str) -> dict[str, float]:
-    name = f"{FOLDER}/{model}-{maker.replace(' ', '-')}-{type}"
+def made(model: str, maker: str, type: str) -> Path:
+    """A folder with the file, and the times that making it took."""
 
-    def measure(record: Path) -> None:
-        print(f"making {name}", file=sys.stderr)
-        file = record.with_suffix(".gguf")
-        arguments, before = command(model, maker, type, file), os.times()
+    def make(folder: Path) -> None:
+        print(f"making {folder.name}", file=sys.stderr)
+        folder.mkdir()
+        arguments = command(model, maker, type, folder / "model.gguf")
+        before = os.times()
         subprocess.run(arguments, check=True, capture_output=True)
         after = os.times()
         seconds = after.children_user + after.children_system - before.children_user - before.children_system
-        record.write_text(json.dumps(score(model, file) | {"cpu_seconds": seconds}))
-        file.replace(llama_cpp.cache_root() / f"{name}.gguf")
+        times = {"cpu_seconds": seconds, "wall_seconds": after.elapsed - before.elapsed}
+        (folder / "times.json").write_text(json.dumps(times))
 
-    return json.loads(llama_cpp.cached(f"{name}.json", measure).read_text())
+    return llama_cpp.cached(f"{FOLDER}/{model}-{maker.replace(' ', '-')}-{type}", make)
+
+
+def measured(model: str, maker: str, type: str) -> dict[str, float]:
+    folder = made(model, maker, type)
+
+    def measure(record: Path) -> None:
+        record.write_text(json.dumps(score(model, folder / "model.gguf")))
+
+    scores = llama_cpp.cached(f"{FOLDER}/{folder.name}.json", measure)
+    return json.loads(scores.read_text()) | json.loads((folder / "times.json").read_text())
 
 
 def main() -> None:
@@ -108,8 +121,8 @@ def main() -> None:
     args = parser.parse_args()
     quality.FOLDER.mkdir(parents=True, exist_ok=True)
 
-    print("| Model | Type | Made by | MB | KL | Of llama.cpp's with imatrix | CPU seconds |")
-    print("|---|---|---|--:|--:|--:|--:|")
+    print("| Model | Type | Made by | MB | KL | Of llama.cpp's with imatrix | CPU seconds | Seconds |")
+    print("|---|---|---|--:|--:|--:|--:|--:|")
     series: dict[str, list[tuple[str, float, float]]] = {}
     for model, type, maker in ((model, type, maker) for model in MODELS for type in TYPES for maker in MAKERS):
         if not any(fnmatch(f"{model} {type} {maker}", only) for only in args.only):
@@ -117,7 +130,8 @@ def main() -> None:
         found, peer = measured(model, maker, type), measured(model, "llama.cpp imatrix", type)
         figures = f"{found['kl']:.4f} ± {found['kl_error']:.4f} | {found['kl'] / peer['kl']:.2f}"
         megabytes = found["size"] / 1e6
-        print(f"| {model} | {type} | {maker} | {megabytes:.1f} | {figures} | {found['cpu_seconds']:.1f} |", flush=True)
+        times = f"{found['cpu_seconds']:.1f} | {found['wall_seconds']:.1f}"
+        print(f"| {model} | {type} | {maker} | {megabytes:.1f} | {figures} | {times} |", flush=True)
         if model == "SmolLM2" and maker not in ("qx rtn", "qx imatrix"):
             series.setdefault(maker, []).append(("" if maker == "qx size" else type, megabytes, found["kl"]))
     if args.plot:
