@@ -1,6 +1,6 @@
 """How much of an adapter's gain is left once it is merged into a GGUF, GPTQ, AWQ or EXL3 base.
 
-    python -m benchmarks.merging [--only GPTQ EXL3]
+    python -m benchmarks.merging [--only GPTQ EXL3] [--layers attention]
 
 One LoRA, trained on dense SmolLM2, learns eight facts, which is a large gain, and the style of news stories, which is a
 small one. Each base and result is made once, and kept in `.cache/merging`. Delete the results to measure a change.
@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import shutil
 import time
 from functools import cache
 from pathlib import Path
@@ -31,23 +30,21 @@ from qx.quantizing.evaluation import load_model
 FOLDER = "merging"
 FACTS = run_path(str(quality.ROOT / "examples" / "fine_tune_gguf.py"))["FACTS"]
 STEPS, ROW_LENGTH, UNSEEN_ROWS = 24, 128, 12
-MLP_WIDTH = 1536
+BASES = ("Q4_K_M", "GPTQ", "AWQ", "EXL3")
+# The adapter is cut down to these layers. Making and merging EXL3 on all of them takes a quarter of an hour.
+LAYERS = {
+    "all": ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
+    "attention": ("q_proj", "k_proj", "v_proj", "o_proj"),
+    "kv": ("k_proj", "v_proj"),
+}
+KV_SHAPE = (192, 576)
 
 
-class AttentionOnly(Recipe):
-    """A quarter of the weights, as making EXL3 is slow. The adapter is cut down to the same layers."""
+class KeysAndValues(Recipe):
+    """Leaves all other layers dense."""
 
     def holds(self, shape: tuple[int, int]) -> bool:
-        return MLP_WIDTH not in shape
-
-
-# A merge depends on the base's grids, and not on how its codes were chosen. So the quickest method makes them.
-RECIPES = {
-    "GPTQ": Recipe("gptq", 4, "rtn"),
-    "AWQ": Recipe("awq", 4, "rtn"),
-    "EXL3-attention": AttentionOnly("exl3", 4, "rtn"),
-    "EXL3": Recipe("exl3", 4, "rtn"),
-}
+        return shape == KV_SHAPE
 
 
 @cache
@@ -93,24 +90,26 @@ def whole_adapter() -> Path:
     return llama_cpp.cached(f"{FOLDER}/adapter", train)
 
 
-def adapter(name: str) -> Path:
+def adapter(layers: str) -> Path:
     def cut(out: Path) -> None:
-        shutil.copytree(whole_adapter(), out)
-        config = LoraConfig.from_pretrained(str(out))
-        config.target_modules = ["q_proj", "k_proj", "v_proj", "o_proj"]
+        config = LoraConfig.from_pretrained(str(whole_adapter()))
+        config.target_modules = list(LAYERS[layers])
         config.save_pretrained(str(out))
         tensors = load_file(whole_adapter() / "adapter_model.safetensors")
-        save_file({key: tensors[key] for key in tensors if ".self_attn." in key}, out / "adapter_model.safetensors")
+        kept = {key: tensor for key, tensor in tensors.items() if key.split(".")[-3] in LAYERS[layers]}
+        save_file(kept, out / "adapter_model.safetensors")
 
-    if isinstance(RECIPES.get(name), AttentionOnly):
-        return llama_cpp.cached(f"{FOLDER}/attention-adapter", cut)
-    return whole_adapter()
+    return llama_cpp.cached(f"{FOLDER}/adapter-{layers}", cut)
 
 
-def base(name: str) -> Path:
-    if name not in RECIPES:
+def base(name: str, layers: str) -> Path:
+    """A merge depends on the base's grids, and not on how its codes were chosen. So the quickest method makes them."""
+    if name == "Q4_K_M":
         return llama_cpp.smollm2_gguf(name)
-    return llama_cpp.cached(f"{FOLDER}/{name}", lambda out: quantize(SMOLLM2, out, RECIPES[name]))
+    recipe = Recipe(name.lower(), 4, "rtn")
+    if (name, layers) == ("EXL3", "kv"):
+        name, recipe = "EXL3-kv", KeysAndValues("exl3", 4, "rtn")
+    return llama_cpp.cached(f"{FOLDER}/{name}", lambda out: quantize(SMOLLM2, out, recipe))
 
 
 def calibration() -> Tensor:
@@ -128,38 +127,38 @@ def losses(model: Any) -> list[float]:
     return [answers.mean().item(), stories.mean().item()]
 
 
-def measured(name: str) -> dict[str, Any]:
-    def unmerged(record: Path) -> None:
-        model = load_model(base(name), torch.float32, "cpu")
+def unmerged(name: str, layers: str) -> dict[str, Any]:
+    def measure(record: Path) -> None:
+        model = load_model(base(name, layers), torch.float32, "cpu")
         before = losses(model)
-        record.write_text(
-            json.dumps({"base": before, "adapted": losses(PeftModel.from_pretrained(model, adapter(name)))})
-        )
+        adapted = losses(PeftModel.from_pretrained(model, adapter(layers)))
+        record.write_text(json.dumps({"base": before, "adapted": adapted}))
 
-    def merged(record: Path) -> None:
-        out = record.with_name("merged" if name in RECIPES else "merged.gguf")
-        paths, rows = (base(name), out, adapter(name)), calibration()
+    return json.loads(llama_cpp.cached(f"{FOLDER}/{name}-{layers}-unmerged.json", measure).read_text())
+
+
+def merged(name: str, layers: str) -> dict[str, Any]:
+    def measure(record: Path) -> None:
+        source, lora, rows = base(name, layers), adapter(layers), calibration()
+        out = record.with_name(f"merged{source.suffix}")
         start = time.process_time()
-        result = merge(*paths, calibration=rows, min_kept=0)
+        result = merge(source, out, lora, calibration=rows, min_kept=0)
         figures = {"kept": result.kept, "cpu_seconds": time.process_time() - start}
         record.write_text(json.dumps(figures | {"merged": losses(load_model(out, torch.float32, "cpu"))}))
 
-    records = (llama_cpp.cached(f"{FOLDER}/{name}-{make.__name__}.json", make) for make in (unmerged, merged))
-    return {key: value for record in records for key, value in json.loads(record.read_text()).items()}
+    return json.loads(llama_cpp.cached(f"{FOLDER}/{name}-{layers}-merged.json", measure).read_text())
 
 
 def main() -> None:
-    names = ["Q4_K_M", *RECIPES]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--only", nargs="+", choices=BASES, default=BASES)
+    parser.add_argument("--layers", choices=LAYERS, default="all")
     args = parser.parse_args()
 
-    print(
-        "| Base | Update kept | Answers: base, adapted, merged | Gain kept | News: the same | Gain kept | CPU seconds |"
-    )
+    print("| Base | Update kept | Answers: base, adapted, merged | Gain kept | News | Gain kept | CPU seconds |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name in args.only:
-        found = measured(name)
+        found = unmerged(name, args.layers) | merged(name, args.layers)
         cells = [name, f"{found['kept']:.0%}"]
         for before, adapted, after in zip(found["base"], found["adapted"], found["merged"], strict=True):
             cells += [f"{before:.3f}, {adapted:.3f}, {after:.3f}", f"{(before - after) / (before - adapted):.1%}"]

@@ -1,4 +1,4 @@
-.PHONY: fine-tune-gguf test-fine-tune-gguf
+.PHONY: fine-tune-gguf test-fine-tune-gguf bench-merging
 
 # From SmolLM2 in Q4_K_M to a fine-tuned GGUF file that llama.cpp answers from. The first run compiles llama.cpp.
 fine-tune-gguf: $(INSTALLED)
@@ -8,3 +8,6 @@ fine-tune-gguf: $(INSTALLED)
 
 test-fine-tune-gguf: $(INSTALLED)
 	$(PYTEST) -m models tests/quantize/test_merging_example.py
+
+bench-merging: $(INSTALLED)
+	$(PYTHON) -m benchmarks.merging $(ARGS)
