@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import replace
+from unittest import mock
 
 import peft
 import torch
@@ -13,6 +14,7 @@ from quant_methods.checkpoint.documents import read_json
 from quant_methods.checkpoint.gguf import read_header
 from quant_methods.checkpoint.gguf.writing.model import write_plan
 from quant_methods.formats import find_weights
+from quant_methods.kernels import ops
 from qx import QxConfig, load_tokenizer
 from qx.cli import main
 from qx.exporting import dense_checkpoint
@@ -97,25 +99,30 @@ def check_default_dtype(sample):
 
 @torch.no_grad()
 def check_replay(sample):
-    """Token by token in bfloat16, it is as near the dense model with replay as without.
-
-    Returns its model type if no layer was replayed.
-    """
+    """Token by token, it is as near the dense model with replay as without. Returns its type if none was replayed."""
     if sample.auto_class is not transformers.AutoModelForCausalLM:
         return None
-    model, ids = sample.load(dtype=torch.bfloat16), sample.inputs["input_ids"]
+    ids = sample.inputs["input_ids"]
+    pieces = [slice(0, 2), *(slice(at, at + 1) for at in range(2, ids.shape[1]))]
 
-    def typical_error():
-        cache = transformers.DynamicCache(config=model.config)
-        name = next(name for name in CACHE_NAMES if name in inspect.signature(model.forward).parameters)
-        pieces = ids[:, :2], *ids[:, 2:].split(1, 1)
-        found = torch.cat([model(piece, **{name: cache}, use_cache=True).logits for piece in pieces], 1)
-        return ((found.float() - sample.wanted).norm(dim=-1) / sample.wanted.norm(dim=-1))[:, 3:].median()
+    def typical_error(model):
+        names = inspect.signature(model.forward).parameters
+        options = {next(name for name in CACHE_NAMES if name in names): transformers.DynamicCache(config=model.config)}
+        found = []
+        for piece in pieces:
+            if "position_ids" in names:  # Bamba does not count them itself
+                options["position_ids"] = torch.arange(ids.shape[1])[None, piece]
+            found.append(model(ids[:, piece], use_cache=True, **options).logits.float())
+        return ((torch.cat(found, 1) - sample.wanted).norm(dim=-1) / sample.wanted.norm(dim=-1))[:, 3:].median()
 
+    model = sample.load(dtype=torch.bfloat16)
     with own_code():
-        own_error = typical_error()
+        own_error = typical_error(model)
     with counting_runs() as runs:
-        assert typical_error() < min(0.15, 1.25 * own_error + 0.002)
+        assert typical_error(model) < 1.25 * own_error + 0.002
+    # Rounding can tip a router, and a recurrent state then carries that along. So here there is little of it.
+    with mock.patch.object(ops, "ALWAYS_EXACT", True):
+        assert typical_error(sample.load(dtype=torch.float16)) < 0.02
     return None if runs else model.config.model_type
 
 
