@@ -64,6 +64,7 @@ nav:
       - docs/api.md
       - docs/cli-reference.md
       - docs/transformers-reference.md
+      - docs/quantizing-reference.md
       - docs/formats.md
       - docs/gguf-reference.md
       - docs/tokenizers.md
