@@ -2,9 +2,12 @@
 
 import gc
 import json
+import multiprocessing
+import os
 import pkgutil
 import sys
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +21,7 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm.model_executor.models import registry
+from vllm.utils.network_utils import get_open_port
 
 from quant_methods.errors import CheckpointError
 from qx.cpu_setup.vllm.worker import _install
@@ -83,6 +87,20 @@ def score_by_prefix(model, ids, adapter, options):
     sampling = SamplingParams(max_tokens=1, logprobs=-1, detokenize=False)
     outputs = engine.generate(prefixes, sampling, lora_request=LoRARequest("adapter", 1, adapter), use_tqdm=False)
     return [output.outputs[0].logprobs[0][token].logprob for output, token in zip(outputs, ids[1:], strict=True)]
+
+
+def score_on_two_ranks(model, ids, options):
+    """Under data parallelism, where each rank has its own prompt and the experts take the tokens of both."""
+    port = get_open_port()
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+        ranks = [pool.submit(score_on_rank, rank, port, model, ids[: len(ids) - 3 * rank], options) for rank in (0, 1)]
+    return [rank.result() for rank in ranks]
+
+
+def score_on_rank(rank, port, model, ids, options):
+    settings = {"RANK": rank, "RANK_LOCAL": rank, "SIZE": 2, "MASTER_IP": "127.0.0.1", "MASTER_PORT": port}
+    os.environ.update({f"VLLM_DP_{name}": str(value) for name, value in settings.items()})
+    return score(model, ids, options=options | {"distributed_executor_backend": "uni"})
 
 
 def score_picture(model, text, picture, count, options=None):
@@ -154,7 +172,17 @@ def load_draft(model, ids, options, modules):
 
 TASKS = {
     task.__name__: task
-    for task in (score, score_without, score_by_prefix, score_picture, embed, classify, reload, load_draft)
+    for task in (
+        score,
+        score_without,
+        score_by_prefix,
+        score_on_two_ranks,
+        score_picture,
+        embed,
+        classify,
+        reload,
+        load_draft,
+    )
 }
 
 if __name__ == "__main__":

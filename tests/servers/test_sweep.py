@@ -1,7 +1,6 @@
 """What takes too long for `make test-servers`: every checkpoint in both engines, and the rarer ways to split one."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,7 +9,7 @@ from tests.gguf.files import MODELS, model_file
 from tests.servers.checkpoints import FAMILIES, GPT_OSS, GPTQ, MOE, around_layer, plain_gguf, random_gptq
 from tests.servers.client import served_logprobs, start
 from tests.servers.in_process import score_all
-from tests.servers.reference import EACH_ENGINE, IDS, TOLERANCE, distance, logprobs, write_adapter
+from tests.servers.reference import EACH_ENGINE, TOLERANCE, distance, logprobs, write_adapter
 from tests.transformers.test_architectures import mxfp4_gpt_oss
 
 pytestmark = pytest.mark.sweep
@@ -86,13 +85,12 @@ def test_exl3_on_two_ranks_which_cut_its_hadamard_blocks(engine):
         assert distance(served_logprobs(server), logprobs(model)) < TOLERANCE
 
 
-@pytest.mark.parametrize("by_expert", [False, True])
-def test_experts_under_data_parallelism_in_vllm(by_expert):
-    flags = ["--data-parallel-size", 2, *(EXPERT_PARALLEL["vllm"] if by_expert else [])]
-    with start("vllm", MOE, *flags) as server, ThreadPoolExecutor(6) as pool:
-        answers = list(pool.map(lambda length: served_logprobs(server, IDS[:length]), range(7, 13)))
-    for answer in answers:
-        assert distance(answer, logprobs(MOE)[: len(answer)]) < TOLERANCE
+def test_experts_under_data_parallelism_in_vllm(tmp_path):
+    case = {"task": "score_on_two_ranks", "model": MOE}
+    cases = {str(by_expert): case | {"options": {"enable_expert_parallel": by_expert}} for by_expert in (False, True)}
+    for ranks in score_all("vllm", cases, tmp_path).values():
+        assert not isinstance(ranks, str), ranks
+        assert all(distance(answer, logprobs(MOE)[: len(answer)]) < TOLERANCE for answer in ranks)
 
 
 @pytest.mark.parametrize("split", ["tensor", "expert"])

@@ -34,7 +34,7 @@ REPLACED: dict[str, Any] = {
 @cache
 @engine_seams("sglang")
 def install() -> None:
-    import sgl_kernel
+    import sgl_kernel  # type: ignore[import-not-found]
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     sys.modules["sgl_kernel.mamba"] = sys.modules["sgl_kernel.speculative"] = sgl_kernel

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from vllm import _cpu_ops
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl, CPUAttentionMetadataBuilder
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from qx.cpu_setup.vllm import attention, batches, recurrent, sampling
+from qx.cpu_setup.vllm import attention, batches, collectives, recurrent, sampling
 from qx.seams import engine_seams, wrap
 
 # Constructors look these up, but with `custom_ops` at "none" nothing calls them.
@@ -34,6 +35,8 @@ def _install() -> None:
         for name in module.__all__:
             _replace(_cpu_ops, name, getattr(module, name))
     _replace(gdn_attention, "cpu_gdn_attention_core", recurrent.cpu_gdn_attention_core)
+    for name in "all_gatherv", "reduce_scatterv":
+        _replace(CpuCommunicator, name, getattr(collectives, name))
     wrap(CPUAttentionMetadataBuilder, "build", attention.note_image_spans)
     wrap(CPUAttentionBackendImpl, "forward", attention.pass_image_spans)
     wrap(FusedMoEConfig, "__post_init__", _allow_ungated_experts)
