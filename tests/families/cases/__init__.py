@@ -20,9 +20,10 @@ RERANKERS = {
     "bert-reranker": "BertForSequenceClassification",
     "modern-bert-reranker": "ModernBertForSequenceClassification",
 }
+# Their files hold an equivalent model. tests/quantize/test_gguf_families.py writes them from the dense one.
 NOT_WRITTEN_FROM_DENSE = {
-    **dict.fromkeys(("bert-roberta", "bert-xlm-roberta", "bert-reranker"), "qx does not shift RoBERTa's positions"),
-    "falcon-h1": "qx does not fold the multipliers into the weights",
+    **dict.fromkeys(("bert-roberta", "bert-xlm-roberta", "bert-reranker"), "the file's positions are shifted"),
+    "falcon-h1": "the file's weights hold the multipliers",
 }
 # Where qx's class is another than the dense model's.
 LOADED_AS = {
