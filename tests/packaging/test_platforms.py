@@ -54,7 +54,7 @@ def test_the_extensions_for_windows_run_under_wine(tmp_path):
     only_python = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(ROOT / "quant_methods", tmp_path / "quant_methods", ignore=only_python, dirs_exist_ok=True)
 
-    torch = f"torch=={version('torch')}"
+    torch = f"torch=={version('torch').removesuffix('+cpu')}"
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-compile", "--only-binary", ":all:", "--no-deps"]
     pip += ["--platform", "win_amd64", "--python-version", "3.11", torch, "numpy", "typing_extensions", "filelock"]
     pip += ["regex", "gguf", "pyyaml", "tqdm", "--target"]
@@ -67,5 +67,6 @@ def test_the_extensions_for_windows_run_under_wine(tmp_path):
         "PYTHONPATH": f"{tmp_path};{packages}",
     }
     command = ["wine", python / "python.exe", ROOT / "tests/packaging/smoke.py"]
-    output = subprocess.check_output(command, env=os.environ | variables, stdin=subprocess.DEVNULL, text=True)
-    assert output.strip() == f"qx works on 2 threads with {', '.join(cpu.ISAS)}"
+    # Under Wine, Python starts only if its standard streams are pipes.
+    result = subprocess.run(command, env=os.environ | variables, input="", capture_output=True, text=True)
+    assert result.stdout.strip() == f"qx works on 2 threads with {', '.join(cpu.ISAS)}", result.stderr
