@@ -30,12 +30,19 @@ QWEN3_VL = replace(
     settings=QWEN3_VL_MOE.settings
     | {"text_config": pairs.QWEN25_VL.settings["text_config"] | {"num_hidden_layers": 3}},
 )
+MINISTRAL = pairs.changed(pairs.MINISTRAL, vision={"hidden_act": "silu"}, settings={"multimodal_projector_bias": False})
 QWEN35 = replace(
     pairs.QWEN35_MOE,
     model_class="Qwen3_5ForConditionalGeneration",
     settings=pairs.QWEN35_MOE.settings | {"text_config": pairs.TEXT | pairs.QWEN35_TEXT},
 )
-PAIRS = pairs.CASES | {"gemma3": GEMMA3, "qwen3vl": QWEN3_VL, "qwen3vl-moe": QWEN3_VL_MOE, "qwen35": QWEN35}
+PAIRS = pairs.CASES | {
+    "gemma3": GEMMA3,
+    "ministral-silu": MINISTRAL,
+    "qwen3vl": QWEN3_VL,
+    "qwen3vl-moe": QWEN3_VL_MOE,
+    "qwen35": QWEN35,
+}
 DRAFTED_TOKENS = 12
 POOLINGS = {1: lambda states: states.mean(0), 2: lambda states: states[0], 3: lambda states: states[-1]}
 MODULE = "sentence_transformers.models"

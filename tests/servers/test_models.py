@@ -107,18 +107,21 @@ SAMPLE = (
     *("bert's mean", "classifier", "own draft block", "packed draft", "reloaded"),
 )
 NOT_IN_SGLANG = (
+    "ministral with a picture",
     *("gemma-embedding's mean", "sentence-transformers' dense layer", "reloaded under an adapter"),
     *("modern-bert reranker", "modern-bert's first token", "eurobert's mean"),
 )
 
 
 def is_served(engine, name):
+    if name in NOT_IN_SGLANG:
+        return engine == "vllm"
     pair = features.PAIRS.get(name.partition(" with a picture")[0]) if "picture" in name else None
     if pair:
         return ENGINES[engine] in SERVED[features.model_type(pair)].engines
     if (stem := name.removesuffix(" as GPTQ")) in families.NAMES:
         return ENGINES[engine] in SERVED[families.model_type(stem)].engines
-    return engine == "vllm" or name not in NOT_IN_SGLANG
+    return True
 
 
 def marked(engine, name):

@@ -120,6 +120,10 @@ def _check_in_sglang(model: str, checkpoint: Checkpoint) -> None:
     text = text_section(checkpoint.config)
     if is_from_gguf(checkpoint) and text.get("use_bidirectional_attention") is True:
         raise CheckpointError(f"{model} is an EmbeddingGemma from GGUF, which qx does not serve in SGLang")
+    if is_from_gguf(checkpoint) and checkpoint.config.get("model_type") == "mistral3":
+        is_usual = checkpoint.config["vision_config"].get("hidden_act") == "silu"
+        if not is_usual or checkpoint.config.get("multimodal_projector_bias"):
+            raise CheckpointError(f"{model}: SGLang takes Mistral's tower only with SiLU, and no bias in the projector")
     kinds = text.get("layer_types")
     if kinds and served(checkpoint.config).implied is configs.delta_hybrid:
         full = [index + 1 for index, kind in enumerate(kinds) if kind == "full_attention"]
