@@ -66,11 +66,13 @@ def install(patch):
 
     @wrap(InterpreterBuilder, "create_masked_load")
     def load(original, builder, pointers, mask, *args):
+        mask = _boolean(mask)
         memory.check(pointers.data[mask.data], pointers.get_element_ty().primitive_bitwidth // 8)
         return original(builder, pointers, mask, *args)
 
     @wrap(InterpreterBuilder, "create_masked_store")
     def store(original, builder, pointers, values, mask, *args):
+        mask = _boolean(mask)
         memory.check(pointers.data[mask.data], values.data.itemsize)
         return original(builder, pointers, values, mask, *args)
 
@@ -121,6 +123,11 @@ def _speed_up(patch):
         return function.rewrite()(*args, **kwargs)
 
     patch.setattr(interpreter.InterpretedFunction, "__call__", call)
+
+
+def _boolean(mask):
+    """The interpreter gives a comparison of scalars its operands' type when it is broadcast, and 3.9 refuses that."""
+    return TensorHandle(mask.data.astype(bool), tl.int1)
 
 
 def _widened(handle):
