@@ -16,7 +16,7 @@ TEXT = (
 )
 LIKELIEST = 200
 # The numerical contract's, and one that only the run without rounded activations meets.
-BOUNDS = [pytest.param("0", 0.005, marks=pytest.mark.servers), pytest.param("1", 0.002, marks=pytest.mark.sweep)]
+BOUNDS = [pytest.param("0", 0.005, marks=pytest.mark.servers), pytest.param("1", 0.0015, marks=pytest.mark.sweep)]
 
 
 def likeliest(server, ids):
