@@ -19,7 +19,8 @@ EMPHASIS = 10.0
 EMPHASIS_WITHOUT_TEXT = 40.0
 AIM, TOLERANCE = 1.015, 0.025  # of the share kept. The search comes from below, so an aim of 1 would fall short
 ATTEMPTS = 10
-EFFECT_TOLERANCE = 0.05  # of the share in the held-out outputs, over that in the weights
+# Of the share in the held-out outputs, over that in the weights. Text of another kind sees less than they do.
+EFFECT_AIM, EFFECT_TOLERANCE = 1.05, 0.04
 LEANINGS = 5
 MEASURED_ROWS = 64
 
@@ -110,7 +111,7 @@ def carried(attempt: Attempt[Result], update: Tensor, pull: Tensor, probes: Prob
     for _ in range(LEANINGS):
         gain, result, change = _search_gain(leaning_attempt, update, probes.weights, gain)
         kept = _share(change, update, probes.weights)
-        effect = _share(change, update, probes.held_out) / kept if kept > 0 else 1.0
+        effect = _share(change, update, probes.held_out) / kept / EFFECT_AIM if kept > 0 else 1.0
         if best is None or abs(effect - 1) < best[0]:
             best = abs(effect - 1), result
         if abs(effect - 1) <= EFFECT_TOLERANCE:
