@@ -109,9 +109,13 @@ def score_picture(model, text, picture, count, options=None):
 
 
 def embed(model, ids, options=None):
-    with whole_engine(model, options, is_embedding=True) as engine:
-        answers = engine.tokenizer_manager.generate_request(EmbeddingReqInput(input_ids=ids), None)
-        return engine.loop.run_until_complete(anext(answers))["embedding"]
+    """Of a prompt that SGLang would split, and whose start it would have cached from the request before."""
+    sharing = {"disable_radix_cache": False, "page_size": 1, "chunked_prefill_size": 4}
+    with whole_engine(model, options, is_embedding=True, **sharing) as engine:
+        for prompt in ids[:-2], ids:
+            answers = engine.tokenizer_manager.generate_request(EmbeddingReqInput(input_ids=prompt), None)
+            answer = engine.loop.run_until_complete(anext(answers))
+    return answer["embedding"]
 
 
 def classify(**case):

@@ -76,6 +76,15 @@ def read_pooling(folder: Path) -> Pooling | None:
     return Pooling(stated[0], "Normalize" in paths, "Dense" in paths)
 
 
+def needs_whole_prompts(folder: Path) -> bool:
+    """Whether the model is an encoder, or pools other states than the last token's."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    pooling = read_pooling(folder)
+    is_encoder = read_json(folder / "config.json").get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return is_encoder or (pooling is not None and pooling.mode != "lasttoken")
+
+
 def _modules(file: Path) -> list[tuple[str, str]]:
     """The kind and the folder of each."""
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import pkgutil
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from sglang.srt.layers.quantization import CPU_QUANTIZATION_METHODS, QUANTIZATION_METHODS
@@ -13,6 +14,7 @@ from sglang.srt.server_args import ServerArgs
 
 from qx.serving.drafts import require_draft_block, stage_draft
 from qx.serving.models import SGLANG
+from qx.serving.pooling import needs_whole_prompts
 from qx.serving.staging import is_staged, stage
 from qx.serving.support import NAME, mmproj_option, refuse_features
 from qx.sglang import expert_adapters, lora
@@ -71,6 +73,8 @@ def redirect(arguments: ServerArgs) -> None:
     )
     arguments.model_loader_extra_config = "{}"
     _redirect_draft(arguments, staged.folder)
+    if needs_whole_prompts(Path(staged.folder)):  # SGLang would see only the tokens of the last step
+        arguments.disable_radix_cache, arguments.chunked_prefill_size = True, -1
     # In a request, a colon names an adapter.
     arguments.served_model_name = arguments.served_model_name or arguments.model_path.replace(":", "/")
     if own_tokenizer:
