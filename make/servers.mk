@@ -50,7 +50,7 @@ serve-sglang: .venv-sglang/installed | $(if $(filter $(DEMO_MODEL),$(MODEL)),$(D
 	$(SGLANG_ENV) SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file://$$(mktemp -u) \
 		.venv-sglang/bin/python -m sglang.launch_server --model-path "$(MODEL)" $(QUANTIZATION) \
 		--host 127.0.0.1 --port $(PORT) --device cpu --attention-backend intel_amx --lora-backend torch_native \
-		--max-total-tokens 16384 --sleep-on-idle $(ARGS)
+		--max-total-tokens 16384 --chunked-prefill-size 512 --sleep-on-idle $(ARGS)
 
 # A Python script in an engine's environment: make run-vllm ARGS="script.py ..."
 run-vllm: .venv-vllm/installed

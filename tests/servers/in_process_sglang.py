@@ -102,6 +102,11 @@ def served_logprobs(engine, **prompt):
     return [entry[0] for entry in answer["meta_info"]["input_token_logprobs"][1:]]
 
 
+def score_served(model, ids, options=None):
+    with whole_engine(model, options) as engine:
+        return served_logprobs(engine, input_ids=ids)
+
+
 def score_picture(model, text, picture, count, options=None):
     """Of the last `count` tokens."""
     with whole_engine(model, options, skip_tokenizer_init=False) as engine:
@@ -144,7 +149,17 @@ def speculate(model, ids, count, options):
 
 TASKS = {
     task.__name__: task
-    for task in (score, score_without, score_as_on_a_gpu, score_picture, embed, classify, reload, speculate)
+    for task in (
+        score,
+        score_without,
+        score_as_on_a_gpu,
+        score_served,
+        score_picture,
+        embed,
+        classify,
+        reload,
+        speculate,
+    )
 }
 
 

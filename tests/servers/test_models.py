@@ -16,11 +16,22 @@ from tests.servers.reference import IDS, TOLERANCE, load, logprobs, write_adapte
 ENGINES = {"vllm": VLLM, "sglang": SGLANG}
 DENSE = corpus_folder("dense-llama")
 CHAIN = {"num_steps": 3, "eagle_topk": 1, "num_draft_tokens": 4}
+WITH_OTHER_CACHES = ("qwen35moe", "nemotron_h_moe-latent", "lfm2", "deepseek2-v3", "gemma4-experts")
 TREE = {"num_steps": 3, "eagle_topk": 2, "num_draft_tokens": 6}
 
 
 def family(name):
     return lambda engine, folder: (families.case(name), families.dense_logprobs(name))
+
+
+def in_pieces(name):
+    def make(engine, folder):
+        case = families.case(name)
+        steps = {"max_num_scheduled_tokens": 5} if engine == "vllm" else {"chunked_prefill_size": 5, "page_size": 1}
+        case |= {"task": "score" if engine == "vllm" else "score_served", "options": case.get("options", {}) | steps}
+        return case, families.dense_logprobs(name)
+
+    return make
 
 
 def family_as_gptq(name):
@@ -80,6 +91,7 @@ def adapted_head(engine, folder):
 
 CASES = {
     **{name: family(name) for name in families.NAMES},
+    **{f"{name} in pieces": in_pieces(name) for name in WITH_OTHER_CACHES},
     **{f"{name} as GPTQ": family_as_gptq(name) for name in families.AS_GPTQ},
     **{f"{name} with a picture": pictured(name) for name in features.PAIRS if name != "gemma4-unified"},
     "qwen3vl with a picture, from safetensors": pictured("qwen3vl", as_safetensors=True),
@@ -116,6 +128,8 @@ NOT_IN_SGLANG = (
 def is_served(engine, name):
     if name in NOT_IN_SGLANG:
         return engine == "vllm"
+    if name == "deepseek2-v3 in pieces":  # on a CPU, vLLM splits no prompt for latent attention
+        return engine == "sglang"
     pair = features.PAIRS.get(name.partition(" with a picture")[0]) if "picture" in name else None
     if pair:
         return ENGINES[engine] in SERVED[features.model_type(pair)].engines

@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # the config module looks for the platform while it is import
     from vllm.config import VllmConfig
 
 logger = init_logger("vllm.qx")
+STEP_TOKENS = 512  # a longer step is no faster on a CPU, and every prompt in it waits for the others
 
 
 class TorchCpuPlatform(CpuPlatform):
@@ -34,3 +35,8 @@ class TorchCpuPlatform(CpuPlatform):
         vllm_config.compilation_config.custom_ops = ["none"]
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         super().check_and_update_config(vllm_config)
+        scheduler = vllm_config.scheduler_config
+        splits_any_prompt = scheduler.enable_chunked_prefill and not scheduler.disable_chunked_mm_input
+        generates = vllm_config.model_config is not None and vllm_config.model_config.runner_type == "generate"
+        if generates and splits_any_prompt and scheduler.max_num_scheduled_tokens is None:
+            scheduler.max_num_scheduled_tokens = min(scheduler.max_num_batched_tokens, STEP_TOKENS)
