@@ -214,8 +214,9 @@ before = list(outcomes())
 from qx import QxConfig
 assert list(outcomes()) == before
 assert "peft" not in sys.modules
+AutoModelForCausalLM.from_pretrained(sys.argv[2], quantization_config=QxConfig())
 from peft import PeftModel
-assert hasattr(PeftModel.load_adapter, "__wrapped__"), "PEFT, imported after qx, was not wrapped"
+assert hasattr(PeftModel.load_adapter, "__wrapped__"), "PEFT, imported after a load, was not wrapped"
 """
 
 
