@@ -10,6 +10,7 @@ import sys
 
 import peft  # noqa: F401  (slow to import, so shared by the forks)
 import pytest
+import torch
 
 from qx.quantizing import Recipe, quantize
 from tests.cli.support import edited_copy, qx
@@ -76,6 +77,7 @@ def run_command(line):
 
 
 def run_page(page, folder):
+    torch.set_num_threads(1)  # torch makes its pool anew after a fork, which fails if two loading threads do it at once
     os.chdir(folder / "images" if page.stem == "images" else folder)  # or other models would find the projector
     names = {"path": "model.gguf"}
     for language, code in blocks(page):
