@@ -9,7 +9,7 @@ from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 from quant_methods.checkpoint.contents import join_heads
-from quant_methods.checkpoint.tensors import ITEM_SIZES, DerivedTensor, FileTensor, StoredTensor
+from quant_methods.checkpoint.tensors import ITEM_SIZES, DerivedTensor, FileTensor, StoredTensor, from_bits
 from quant_methods.errors import CheckpointError
 from quant_methods.families.transforms import RowOrder
 
@@ -149,8 +149,8 @@ def _read_run(tensor: StoredTensor, run: range, rows: slice) -> torch.Tensor:
 
 
 def _read_moved(tensor: StoredTensor, order: RowOrder, to_gguf: bool, rows: slice) -> torch.Tensor:
+    """In numpy, as glibc does not reuse torch's aligned blocks here, and a 1B model would hold 70 MB more."""
     import numpy as np
-    import torch
 
     wanted = row_numbers(order, tensor.shape[0], to_gguf)[rows]
     if not len(wanted):
@@ -159,10 +159,10 @@ def _read_moved(tensor: StoredTensor, order: RowOrder, to_gguf: bool, rows: slic
     ascending = np.sort(wanted)
     first, stop = int(ascending[0]), int(ascending[-1]) + 1
     if stop - first <= MAX_OVERREAD * len(wanted):  # such as every other row
-        return tensor.read(slice(first, stop)).index_select(0, torch.from_numpy(wanted - first))
+        return from_bits(tensor.read_bits(slice(first, stop))[wanted - first], tensor.dtype)
     spans = np.split(ascending, np.flatnonzero(np.diff(ascending) > 1) + 1)
-    pieces = [tensor.read(slice(int(span[0]), int(span[-1]) + 1)) for span in spans]
-    return torch.cat(pieces).index_select(0, torch.from_numpy(np.searchsorted(ascending, wanted)))
+    pieces = [tensor.read_bits(slice(int(span[0]), int(span[-1]) + 1)) for span in spans]
+    return from_bits(np.concatenate(pieces)[np.searchsorted(ascending, wanted)], tensor.dtype)
 
 
 def _read_joined(tensors: tuple[StoredTensor, ...], rows: slice) -> torch.Tensor:
