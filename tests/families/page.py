@@ -56,8 +56,8 @@ Two more differ there just as the dense model does. Gemma 2 caps its attention s
 
 ## Loading experts
 
-Loading takes time linear in the number of experts. Besides the time that its bytes take, each adds 0.6 ms in GGUF Q8_0
-and 0.8 ms in GPTQ: 4 to 5 s for the 6,144 of Qwen3-30B-A3B. That is CPU time on a busy two-core AMD EPYC machine, from
+Loading takes time linear in the number of experts. Besides the time that its bytes take, each adds 0.45 ms in GGUF Q8_0
+and 0.77 ms in GPTQ: 3 to 5 s for the 6,144 of Qwen3-30B-A3B. That is CPU time on two AMD Zen 3 cores, from
 `python -m benchmarks.expert_loading`, and includes reading and repacking three tiny matrices.
 """  # noqa: E501
 
