@@ -8,7 +8,7 @@ import torch
 from triton.runtime.jit import KernelInterface
 
 from quant_methods.kernels import backends, ops, reference, triton
-from quant_methods.kernels.triton import mixture, multiplying, planning, resident, tiles
+from quant_methods.kernels.triton import multiplying, planning, resident, tiles
 from quant_methods.weights.layout import Layout
 from quant_methods.weights.matrices import Grouped
 from quant_methods.weights.merging import merged_parts
@@ -89,7 +89,7 @@ def test_a_server_does_not_start_without_triton(monkeypatch):
 
 
 def test_the_hosts_work_does_not_grow_with_the_number_of_experts(launches, monkeypatch):
-    monkeypatch.setattr(mixture, "plan_for", REAL_PLAN_FOR)  # the interpreter's bounds check visits every expert
+    monkeypatch.setattr(planning, "plan_for", REAL_PLAN_FOR)  # the interpreter's bounds check visits every expert
 
     def calls(count):
         gate_up, down = [blank(256, 128) for _ in range(count)], [blank(128, 128) for _ in range(count)]
