@@ -20,6 +20,7 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import hf_hub_download
+from transformers import AutoModelForCausalLM
 
 from benchmarks import llama_cpp, quality
 from qx import load_tokenizer
@@ -45,7 +46,9 @@ def calibration_text() -> Path:
 
 def dense(model: str) -> Path:
     def convert_gpt2(out: Path) -> None:
-        for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        # Saved anew, as the Hub's file holds attention masks that llama.cpp's converter refuses.
+        AutoModelForCausalLM.from_pretrained(MODELS[model]).save_pretrained(out.parent)
+        for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(hf_hub_download(MODELS[model], name), out.with_name(name))
         llama_cpp.convert(out.parent, out, "f32")
 

@@ -97,6 +97,7 @@ UNEVEN = {"attention_in_multiplier": 0.7, "ssm_out_multiplier": 0.3, "embedding_
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
+        ("gpt2", {"n_inner": None}),
         ("bert-roberta", {}),
         ("bert-xlm-roberta", {"pad_token_id": 0}),
         ("bert-reranker", {"num_labels": 3}),

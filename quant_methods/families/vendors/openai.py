@@ -52,6 +52,7 @@ GPT2 = Family(
         "max_position_embeddings": "n_positions",
     },
     checks_safetensors_with=(),
+    simplified=lambda config: config | {"intermediate_size": inner_width(config)},  # llama.cpp has no default
 )
 
 
