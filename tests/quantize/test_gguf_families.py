@@ -83,11 +83,39 @@ def saved_dense(name, folder, **settings):
     """The case's own class, as transformers saves it, with the sample's tokenizer."""
     case = CASES[name].but(settings)
     torch.manual_seed(0)
-    model = randomize(getattr(transformers, case.model_class)(dense_config(case)))
+    model = randomize(getattr(transformers, case.model_class)(dense_config(case)), damped=case.damped)
     model.save_pretrained(folder / "dense")
     sample = Sample(sample_folder(name, CASES[name]))
     load_tokenizer(sample.file).save_pretrained(folder / "dense")
     return model, sample
+
+
+WITH_IMPLIED_SETTINGS = ("gpt2", "t5encoder")
+TIED_GPT_OSS = "gpt-oss-bf16"  # llama.cpp has no such model
+# llama.cpp computes these otherwise than transformers, also from its own converter's file, which is in Q8_0.
+OTHER_IN_LLAMA_CPP = (
+    *("llama-mistral", "smollm3", "phimoe", "granitehybrid-bamba", "exaone4-sliding"),
+    *("gemma3n-e2b", "t5-relu-tied", "t5-umt5"),
+)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name in WITH_IMPLIED_SETTINGS else pytest.mark.models)
+        for name in CASES
+        if name not in (*NOT_IN_LLAMA_CPP, TIED_GPT_OSS)
+    ],
+)
+@torch.no_grad()
+def test_llama_cpp_runs_a_model_as_transformers_saved_it(name, tmp_path):
+    """Such a config leaves out settings that a config read from GGUF states."""
+    model, sample = saved_dense(name, tmp_path)
+    quantize(tmp_path / "dense", out := tmp_path / "out.gguf", Recipe("gguf", type="F32"))
+    if name in OTHER_IN_LLAMA_CPP:
+        assert median_error(sample.in_llama_cpp(out), sample.in_llama_cpp(sample.file)) < 0.15
+    else:
+        assert median_error(sample.in_llama_cpp(out), sample.run(model)[0]) < 0.02
 
 
 UNEVEN = {"attention_in_multiplier": 0.7, "ssm_out_multiplier": 0.3, "embedding_multiplier": 5.6}
@@ -97,7 +125,6 @@ UNEVEN = {"attention_in_multiplier": 0.7, "ssm_out_multiplier": 0.3, "embedding_
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("gpt2", {"n_inner": None}),
         ("bert-roberta", {}),
         ("bert-xlm-roberta", {"pad_token_id": 0}),
         ("bert-reranker", {"num_labels": 3}),
