@@ -28,9 +28,10 @@ class Key:
     default: Any = None  # a value, or a function of the config so far. Without one the key is needed.
     minimum: int = 1  # of an integer
     maximum: int = 2**31 - 1
+    writes_default: bool = False  # for a key that llama.cpp needs, and a config may leave out
 
     def read(self, file: File, config: Config) -> Config:
-        default = self.default(config) if callable(self.default) else self.default
+        default = self._default(config)
         if self.kind is int:
             return {self.name: file.integer(self.gguf, default, minimum=self.minimum, maximum=self.maximum)}
         if self.kind is bool:
@@ -39,8 +40,11 @@ class Key:
 
     def write(self, config: Config) -> Keys:
         if config.get(self.name) is None and self.default is not None:
-            return {}
+            return {self.gguf: self.kind(self._default(config))} if self.writes_default else {}
         return {self.gguf: self.kind(config[self.name])}
+
+    def _default(self, config: Config) -> Any:
+        return self.default(config) if callable(self.default) else self.default
 
 
 @dataclass(frozen=True)

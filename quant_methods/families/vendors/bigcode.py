@@ -8,7 +8,7 @@ from quant_methods.families import keys, parts
 from quant_methods.families.keys import Fixed, Key, Required
 from quant_methods.families.rope import Rope
 from quant_methods.families.spec import Config, Entries, Family
-from quant_methods.families.vendors.openai import GPT2, GPT2_TENSORS
+from quant_methods.families.vendors.openai import GPT2, GPT2_TENSORS, inner_width
 
 EPSILON = Key(keys.LAYER_NORM_EPSILON.gguf, "layer_norm_epsilon", float)
 FOURFOLD_MLP = Required("feed_forward_length", lambda config: 4 * config["hidden_size"])
@@ -66,6 +66,7 @@ STARCODER = GPT2.derive(
         *(Fixed("multi_query", True), Fixed("activation_function", TANH_GELU), Fixed("scale_attn_weights", True)),
     ],
     tensors=replace(GPT2_TENSORS, layer=_starcoder_layer),
+    simplified=lambda config: config | {"intermediate_size": inner_width(config)},
 )
 
 

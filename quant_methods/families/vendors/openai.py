@@ -39,7 +39,7 @@ GPT2 = Family(
     keys=[
         *keys.SIZES,
         keys.EvenHeads(),
-        Key("feed_forward_length", "intermediate_size", default=inner_width),
+        Key("feed_forward_length", "intermediate_size", default=inner_width, writes_default=True),
         Key("attention.layer_norm_epsilon", "layer_norm_epsilon", float),
         Fixed("activation_function", "gelu_new"),
     ],
@@ -52,7 +52,6 @@ GPT2 = Family(
         "max_position_embeddings": "n_positions",
     },
     checks_safetensors_with=(),
-    simplified=lambda config: config | {"intermediate_size": inner_width(config)},  # llama.cpp has no default
 )
 
 

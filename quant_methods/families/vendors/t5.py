@@ -7,7 +7,7 @@ from functools import partial
 from quant_methods.checkpoint.contents import MAX_LAYERS
 from quant_methods.families import keys, parts
 from quant_methods.families.keys import Fixed, Key, Required, Rule
-from quant_methods.families.spec import Config, Entries, Family, File, Keys, Unused, without
+from quant_methods.families.spec import Config, Entries, Family, File, Unused, without
 
 START = "decoder_start_token_id"
 
@@ -21,17 +21,9 @@ def _read_kind(file: File, config: Config) -> Config:
     }
 
 
-CONTEXT = Key("context_length", "n_positions", default=512)
-
-
-def _write_context(config: Config) -> Keys:
-    """llama.cpp needs it, and most T5 configs have none."""
-    return {CONTEXT.gguf: config.get(CONTEXT.name) or CONTEXT.default}
-
-
 ENCODER = (
     *(keys.LAYERS, keys.VOCABULARY, keys.WIDTH, keys.FEED_FORWARD, keys.RMS_EPSILON, Rule(_read_kind)),
-    Rule(CONTEXT.read, _write_context),
+    Key("context_length", "n_positions", default=512, writes_default=True),
     Key("attention.head_count", "num_attention_heads"),
     Key("attention.key_length", "head_dim"),
     Required("attention.value_length", lambda config: config["head_dim"]),
