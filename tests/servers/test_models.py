@@ -16,8 +16,8 @@ from tests.servers.reference import IDS, TOLERANCE, load, logprobs, write_adapte
 ENGINES = {"vllm": VLLM, "sglang": SGLANG}
 DENSE = corpus_folder("dense-llama")
 CHAIN = {"num_steps": 3, "eagle_topk": 1, "num_draft_tokens": 4}
-WITH_OTHER_CACHES = ("qwen35moe", "nemotron_h_moe-latent", "lfm2", "deepseek2-v3", "gemma4-experts")
 TREE = {"num_steps": 3, "eagle_topk": 2, "num_draft_tokens": 6}
+WITH_OTHER_CACHES = ("qwen35moe", "nemotron_h_moe-latent", "lfm2", "deepseek2-v3", "gemma4-experts")
 
 
 def family(name):
